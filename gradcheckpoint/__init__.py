@@ -1,0 +1,61 @@
+"""Gradient checkpointing for TensorFlow: the same gradients in less memory."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gradcheckpoint.errors import (
+    BudgetError,
+    CheckpointError,
+    CheckpointWarning,
+    ConfigError,
+    CycleError,
+    GradientError,
+)
+
+if TYPE_CHECKING:
+    from gradcheckpoint.api import analyze, gradients, installed, rewrite
+    from gradcheckpoint.report import Report
+    from gradcheckpoint.scopes import exclude_scope, scope
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "CheckpointWarning",
+    "ConfigError",
+    "CycleError",
+    "GradientError",
+    "Report",
+    "analyze",
+    "exclude_scope",
+    "gradients",
+    "installed",
+    "rewrite",
+    "scope",
+]
+
+# Loaded on first use, so that `gradcheckpoint --help` answers without TensorFlow.
+_HOMES = {
+    "Report": "report",
+    "analyze": "api",
+    "exclude_scope": "scopes",
+    "gradients": "api",
+    "installed": "api",
+    "rewrite": "api",
+    "scope": "scopes",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Edits to a TensorFlow graph."""

@@ -1,0 +1,1 @@
+"""A TensorFlow graph read as a plain view."""

@@ -1,0 +1,1 @@
+"""One thin file for each framework that gradcheckpoint drops into."""

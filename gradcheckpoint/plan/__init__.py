@@ -1,0 +1,1 @@
+"""From a view to a plan. Nothing here imports TensorFlow."""
