@@ -1,0 +1,5 @@
+import sys
+
+from gradcheckpoint.cli import main
+
+sys.exit(main())
