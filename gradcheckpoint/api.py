@@ -1,0 +1,135 @@
+"""``gradients``, ``rewrite``, ``analyze`` and ``installed``."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint import options as options_module
+from gradcheckpoint.engine import Analysis, Request, analyze_request
+from gradcheckpoint.errors import CheckpointWarning, ConfigError
+from gradcheckpoint.graph import differentiate, names, private
+from gradcheckpoint.graph.read import InsideLoopError
+from gradcheckpoint.options import Options, parse_options
+from gradcheckpoint.report import Report
+
+_PLAIN_SIGNATURE = inspect.signature(private.plain_gradients)
+
+
+def rewrite(
+    loss: Any, targets: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None
+) -> Report:
+    """Edit the graph in place, so that ``targets`` recompute activations instead of keeping them.
+
+    Call it before a session first runs the graph: a session ignores later edits. After an error the graph computes
+    what it did before.
+
+    Args:
+        loss: The tensor that was differentiated, or a list of them.
+        targets: What a training step fetches: gradients in any nesting, or a train op.
+        memory: None follows the scopes only. ``"auto"`` finds the least memory for one more forward pass, ``"min"``
+            the least by nested recomputation. Bytes, ``"6GiB"`` or ``"50%"`` finds the least compute that fits.
+        scopes: A regular expression or a list of them. Each distinct match at the start of op names is a scope.
+        shapes: Sizes for unknown dimensions, keyed by tensor or name. They steer the plan only.
+        keep: Tensors that are never recomputed, such as a state that will be fed.
+    """
+    analysis = _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep)))
+    analysis.apply()
+    return analysis.report
+
+
+def analyze(
+    loss: Any, targets: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None
+) -> Report:
+    """Return the report that ``rewrite`` would, and leave the graph untouched."""
+    return _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep))).report
+
+
+def gradients(ys: Any, xs: Any, grad_ys: Any = None, *arguments: Any, **options: Any) -> list[Any]:
+    """Return what ``tf.gradients`` does, computed in less memory.
+
+    Takes every argument of ``tf.gradients``, and the options of ``rewrite``.
+    """
+    own = parse_options(**{name: options.pop(name) for name in options_module.NAMES if name in options})
+    return _gradients(own, (ys, xs, grad_ys, *arguments), options)[0]
+
+
+def gradients_from_checkpoints(
+    ys: Any, xs: Any, grad_ys: Any, checkpoints: Sequence[tf.Tensor], **arguments: Any
+) -> list[Any]:
+    """Return gradients that recompute all but ``checkpoints``. For hosts; not public."""
+    return _gradients(parse_options(keep=list(checkpoints)), (ys, xs, grad_ys), arguments, only_keep=True)[0]
+
+
+@contextlib.contextmanager
+def installed(
+    *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None
+) -> Iterator[list[Report]]:
+    """Send ``tf.gradients``, and the v1 optimizers that call it, through ``gradients`` with these options.
+
+    Yields a list that gains a report for each call. The patch is process-wide while it lasts.
+    """
+    options = parse_options(memory, scopes, shapes, keep)
+    reports: list[Report] = []
+
+    def patched(*arguments: Any, **keywords: Any) -> list[Any]:
+        results, report = _gradients(options, arguments, keywords)
+        if report is not None:
+            reports.append(report)
+        return results
+
+    with private.replacing_gradients(patched):
+        yield reports
+
+
+def _gradients(
+    options: Options, arguments: Sequence[Any], keywords: dict[str, Any], only_keep: bool = False
+) -> tuple[list[Any], Report | None]:
+    call = _PLAIN_SIGNATURE.bind(*arguments, **keywords).arguments
+    if differentiate.is_nested():  # a gradient function takes gradients of its own; the outer call rewrites them
+        return private.plain_gradients(**call), None
+    taken = differentiate.differentiate(call)
+    targets = _elements(taken.results)
+    if not targets:
+        return taken.results, None
+    request = Request(taken.losses, targets, options, taken.sources, taken.variables, only_keep)
+    analysis = _analyze(request, stacklevel=4)
+    analysis.apply()
+    return taken.results, analysis.report
+
+
+def _analyze(request: Request, stacklevel: int = 3) -> Analysis:
+    try:
+        analysis = analyze_request(request)
+    except InsideLoopError as error:
+        raise ConfigError(f"{error} is made inside a while_loop; pass a loss and targets from outside it") from None
+    for message in analysis.warnings:
+        warnings.warn(message, CheckpointWarning, stacklevel=stacklevel)
+    return analysis
+
+
+def _elements(structure: Any) -> list[Any]:
+    """Return the leaves of ``structure``, with a sparse gradient as its tensors, and without None."""
+    flat = tf.nest.flatten(structure)
+    parts = ((x.values, x.indices, x.dense_shape) if isinstance(x, tf.IndexedSlices) else (x,) for x in flat)
+    return [part for group in parts for part in group if part is not None]
+
+
+def _request(loss: Any, targets: Any, options: Options) -> Request:
+    losses, wanted = _elements(loss), _elements(targets)
+    if not losses or not wanted:
+        raise ConfigError(f"{'targets' if losses else 'loss'} holds no tensor or op")
+    if any(tf.is_tensor(item) and hasattr(item, "numpy") and not hasattr(item, "op") for item in losses):
+        raise ConfigError("loss is an eager tensor, so there is no graph to rewrite; use gradcheckpoint.recompute_grad")
+    graph = next((item.graph for item in (*losses, *wanted) if hasattr(item, "graph")), None)
+    graph = graph or tf.compat.v1.get_default_graph()
+    return Request(
+        [names.tensor_of(graph, item, "loss") for item in losses],
+        [names.element_of(graph, item, "targets") for item in wanted],
+        options,
+    )

@@ -1,0 +1,74 @@
+"""Make a graph agree with a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradcheckpoint.edit.copier import Copier, Made
+from gradcheckpoint.edit.journal import Journal
+from gradcheckpoint.edit.verify import verify_graph, verify_plan
+from gradcheckpoint.graph import private
+from gradcheckpoint.graph.view import View
+from gradcheckpoint.plan.steps import Plan, Step
+
+
+def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list[tf.Tensor]:
+    """Edit ``graph``, all or nothing. Return the tensors that can no longer be fed, as copies would not see it."""
+    verify_plan(view, plan)
+    with private.bare(graph), Journal() as journal:
+        editor = _Editor(Copier(graph, len(plan.steps) + view.size + len(view.nodes)), journal, conditions)
+        for step in plan.steps:
+            editor.realize(step)
+        for op, readers in plan.outside_guards.items():
+            journal.add_controls(op, editor.guards(readers, 0))
+        editor.replace_inlined(view)
+        editor.copier.join_branches()
+        verify_graph([*(editor.made[step].op for step in plan.steps), *plan.outside_guards], view)
+    copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
+    unfeedable = list({tensor.name: tensor for tensor in (*copied, *journal.bypassed)}.values())
+    for tensor in unfeedable:
+        graph.prevent_feeding(tensor)
+    return unfeedable
+
+
+class _Editor:
+    def __init__(self, copier: Copier, journal: Journal, conditions: int) -> None:
+        self.copier, self._journal, self._conditions = copier, journal, conditions
+        self.made: dict[Step, Made] = {}
+
+    def realize(self, step: Step) -> None:
+        node, made = step.node, self.made
+        inputs = [made[source].outputs[tensor.index] for source, tensor in zip(step.sources, node.inputs)]
+        waits = [made[gate].op for gate in step.gates]
+        if step.guards:
+            waits += self.guards(step.guards, step.needs)
+        if step.is_copy or not node.placed:
+            made[step] = self.copier.make(node, inputs, self.copier.controls(node) + waits, step.is_copy)
+            return
+        made[step] = self.copier.original(node)
+        for (op, slot), tensor in zip(node.ports or ((node.op, slot) for slot in range(len(inputs))), inputs):
+            self._journal.set_input(op, slot, tensor)
+        if waits:
+            self._journal.add_controls(node.op, waits)
+
+    def guards(self, readers: Sequence[Step], needs: int) -> list[tf.Operation]:
+        """Return ops that finish after ``readers`` and are alive whenever an op with ``needs`` is."""
+        ops = [self.made[reader].op for reader in readers]
+        if not any(reader.needs & self._conditions & ~needs for reader in readers):
+            return ops
+        with tf.control_dependencies(ops):
+            return [tf.raw_ops.ControlTrigger(name=f"{ops[0].name}/guard")]
+
+    def replace_inlined(self, view: View) -> None:
+        """Leave each inlined op without readers, those that the targets do not need included, so it never runs."""
+        for op, (outputs, end) in view.inlined.items():
+            for old, new in zip(op.outputs, outputs):
+                for reader in old.consumers():
+                    for slot, tensor in enumerate(reader.inputs if reader not in view.inlined else ()):
+                        if tensor is old:
+                            self._journal.set_input(reader, slot, self.copier.tensor(new))
+            for reader in private.control_readers(op):
+                if reader not in view.inlined:
+                    self._journal.replace_control(reader, op, self.copier.original(end).op)

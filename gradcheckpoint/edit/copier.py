@@ -1,0 +1,118 @@
+"""Make the ops that a plan adds. Nothing here changes an op that exists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from gradcheckpoint.edit import synthetic
+from gradcheckpoint.errors import CycleError
+from gradcheckpoint.graph import cycles, marks, private
+from gradcheckpoint.graph.view import Branch, Node, Tensor
+
+
+class Made(NamedTuple):
+    """The op to wait for, and the outputs to read."""
+
+    op: tf.Operation
+    outputs: Sequence[tf.Tensor]
+
+
+class Copier:
+    """Makes ops from the view, which is a snapshot: it never walks the graph that it is adding to."""
+
+    def __init__(self, graph: tf.Graph, most_ops: int) -> None:
+        self._graph = graph
+        self._remaining = most_ops
+        self._originals: dict[Node, Made] = {}
+        self._in_branch: list[tuple[tf.Operation, Branch]] = []
+
+    def original(self, node: Node) -> Made:
+        """Return the op that is ``node``. If the graph lacks it, it is made, with any ancestors it lacks."""
+        if node.placed:
+            return Made(node.op, [tensor.real for tensor in node.outputs])
+        if node not in self._originals:
+
+            def lacking(other: Node) -> list[Node]:
+                return [n for n in other.predecessors() if not n.placed and n not in self._originals]
+
+            for other in cycles.sort([node], lacking, repr):
+                self.make(other, [self.tensor(tensor) for tensor in other.inputs], self.controls(other), False)
+        return self._originals[node]
+
+    def tensor(self, tensor: Tensor) -> tf.Tensor:
+        return tensor.real if tensor.node.placed else self.original(tensor.node).outputs[tensor.index]
+
+    def controls(self, node: Node) -> list[tf.Operation]:
+        """Return the control inputs that every op made for ``node`` has."""
+        if node.placed:  # its own list, as the view has one node for all ops of a loop
+            inlined = [self.original(other).op for other in node.controls if not other.placed]
+            kept = {other.op for other in node.controls if other.placed and not other.members}
+            loops = {op for other in node.controls for op in other.members}
+            return [op for op in node.op.control_inputs if op in kept or op in loops] + inlined
+        waits = []
+        for other in node.controls:
+            waits += [t.real.op for t in other.outputs] if other.members else [self.original(other).op]
+        return waits
+
+    def make(self, node: Node, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], is_copy: bool) -> Made:
+        """Make one op for ``node``: a copy, or the original of a node that the graph lacks."""
+        self._remaining -= 1
+        if self._remaining < 0:
+            raise CycleError(f"copying {node.name} would exceed the planned number of ops, so the copier stopped")
+        name = f"{node.name}/copy" if is_copy else node.name
+        near = node.op if node.placed else node.near
+        if node.op is None:
+            with self._graph.name_scope(name), self._graph.device(near.device):
+                with self._graph.control_dependencies(controls):
+                    made = Made(*synthetic.build(node, inputs))
+        else:
+            made = self._clone(node, self._graph.unique_name(name), inputs, controls, is_copy)
+        if node.branch is not None:
+            self._in_branch.append((made.op, node.branch))
+        elif not node.placed:
+            private.join_context(made.op, private.context_of(near))
+        if not is_copy:
+            self._originals[node] = made
+        return made
+
+    def _clone(
+        self, node: Node, name: str, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], is_copy: bool
+    ) -> Made:
+        model = node.op
+        node_def = private.NodeDef()
+        node_def.CopyFrom(model.node_def)
+        node_def.name = name
+        del node_def.input[:]
+        attributes = node_def.attr
+        if model.graph is not self._graph:  # from a function's body, whose names mean nothing out here
+            attributes.pop("_class", None)
+            node_def.device = node_def.device or node.near.device
+        attributes.pop(marks.SCOPE, None)
+        if node.scope is not None and not is_copy:
+            attributes[marks.SCOPE].s = marks.encode(node.scope).encode()
+        if is_copy:
+            attributes[marks.COPY_OF].s = marks.encode(node.name).encode()
+        op = private.create_op(self._graph, node_def, inputs, list(dict.fromkeys(controls)))
+        private.inherit(op, model)
+        for output, known in zip(op.outputs, model.outputs):
+            if private.static_shape(output) != private.static_shape(known):
+                output.set_shape(known.shape)
+        return Made(op, op.outputs)
+
+    def join_branches(self) -> None:
+        """Give the ops of inlined conds the contexts that ``tf.gradients`` needs to differentiate them again."""
+        contexts: dict[Branch | None, Any] = {None: None}
+        while self._in_branch:
+            op, innermost = self._in_branch.pop()
+            path = []
+            branch: Branch | None = innermost
+            while branch not in contexts and branch is not None:
+                path.append(branch)
+                branch = branch.outer
+            for branch in reversed(path):
+                predicate, pivot = self.tensor(branch.predicate), self.tensor(branch.pivot)
+                contexts[branch] = private.cond_context(predicate, pivot, branch.taken, contexts[branch.outer])
+            private.join_context(op, contexts[innermost])

@@ -1,0 +1,54 @@
+"""How to build each type of node that the view adds without an op to copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradcheckpoint.graph.view import Node
+
+# Read as one 64-bit word, eight bytes of 0 or 1 are gathered into the top byte by one multiplication.
+_GATHER_BITS = 0x0102040810204080
+_SPREAD_BITS = np.array([sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for byte in range(256)], np.int64)
+
+
+def _pack_bits(node: Node, mask: tf.Tensor) -> tf.Tensor:
+    flat = tf.reshape(tf.cast(mask, tf.uint8), [-1])
+    if not mask.shape.is_fully_defined() or mask.shape.num_elements() % 8:
+        flat = tf.pad(flat, [[0, -tf.size(flat, tf.int64) % 8]])
+    words = tf.bitcast(tf.reshape(flat, [-1, 8]), tf.int64)
+    return tf.cast(tf.bitwise.right_shift(words * _GATHER_BITS, 56), tf.uint8)
+
+
+def _unpack_bits(node: Node, bits: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    words = tf.gather(_SPREAD_BITS, tf.cast(bits, tf.int32))
+    flat = tf.reshape(tf.bitcast(words, tf.uint8), [-1])[: tf.reduce_prod(tf.cast(shape, tf.int64))]
+    return tf.cast(tf.reshape(flat, shape), tf.bool)
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "AddV2": lambda node, x, y: tf.raw_ops.AddV2(x=x, y=y),
+    "Decrement": lambda node, index: index - 1,
+    "DeepCopy": lambda node, x: tf.raw_ops.DeepCopy(x=x),
+    "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
+    "IsZero": lambda node, index: tf.equal(index, 0),
+    "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),
+    "NoOp": lambda node: tf.no_op(),
+    "PackBits": _pack_bits,
+    "Shape": lambda node, x: tf.raw_ops.Shape(input=x),
+    "Switch": lambda node, x, predicate: tf.raw_ops.Switch(data=x, pred=predicate),
+    "UnpackBits": _unpack_bits,
+    "Zeros": lambda node, shape: tf.fill(shape, tf.zeros([], node.outputs[0].dtype)),
+}
+
+
+def build(node: Node, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, Sequence[tf.Tensor]]:
+    """Make the ops of ``node`` in the default graph. Return the last of them, and the node's outputs."""
+    result = _BUILDERS[node.type](node, *inputs)
+    if isinstance(result, tf.Operation):
+        return result, ()
+    outputs = list(result) if isinstance(result, (tuple, list)) else [result]
+    return outputs[0].op, outputs

@@ -1,0 +1,208 @@
+"""Show ``If``, ``Case`` and calls in the view as the ops of their bodies.
+
+TensorFlow lowers a functional conditional to Switch and Merge when it runs it. Doing so first lets one planner and one
+copier serve both kinds of cond, and reach scopes inside a branch. The graph gets these ops only if a plan is applied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.graph import marks, private, walk
+from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
+from gradcheckpoint.graph.view import Branch, Node, Tensor, spec, synthetic
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+INLINED = CALLS | {"If", "StatelessIf", "Case", "StatelessCase"}
+_COMPILED = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate", "_noinline")
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function, with the ops that its results and its side effects need."""
+
+    graph: Any
+    ops: list[tf.Operation]
+    opaque: bool  # it cannot be shown as plain ops
+    stateful: bool  # a second run would draw again or repeat a side effect
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A branch, or the level of the inlined op itself, and the tensors that were passed into it."""
+
+    caller: Node
+    branch: Branch | None = None
+    outer: _Place | None = None
+    passed: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+class Inliner:
+    """Adds the nodes of a function's body in place of the op that calls it."""
+
+    def __init__(self, nodes: list[Node], add: Callable[[Node], tuple[list[Tensor], Node]]) -> None:
+        self._nodes = nodes
+        self._add = add
+        self._bodies: dict[str, Body] = {}
+        self._tests: dict[tuple[Tensor, int], Tensor] = {}
+        # Once an If has a gradient, it hands its intermediates out wrapped in optionals.
+        self._wrapped: dict[Tensor, dict[tuple[Tensor, int], Tensor]] = {}
+
+    def bodies(self, op: tf.Operation) -> list[Body]:
+        """Return the functions that ``op`` may call."""
+        if op.type in CALLS:
+            names = [op.get_attr("f").name]
+        elif op.type.endswith("If"):
+            names = [op.get_attr("then_branch").name, op.get_attr("else_branch").name]
+        else:
+            names = [branch.name for branch in op.get_attr("branches")]
+        for name in names:
+            if name not in self._bodies:
+                self._bodies[name] = self._read_body(private.function_body(op, name))
+        return [self._bodies[name] for name in names]
+
+    def is_opaque(self, op: tf.Operation) -> bool:
+        """Return whether ``op`` has to stay one op."""
+        attributes = op.node_def.attr
+        return (
+            any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)
+            or (op.type.endswith("If") and op.inputs[0].dtype != tf.bool)
+            or any(body.opaque for body in self.bodies(op))
+        )
+
+    def is_stateful(self, op: tf.Operation) -> bool:
+        """Return whether a second run of ``op`` would draw again or repeat a side effect."""
+        if op.type in INLINED:
+            return any(body.stateful for body in self.bodies(op))
+        return kind_of(op.type) is Kind.DRAW or walk.has_effect(op)
+
+    def _read_body(self, graph: Any) -> Body:
+        ops = walk.in_order([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
+        needed = set(ops)
+        # Whether an effect that nothing waits for happens depends on how TensorFlow runs the function.
+        loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
+        opaque = loose or any(op.type in ENTERS for op in ops)
+        return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
+
+    def inline(self, caller: Node) -> tuple[list[Tensor], Node]:
+        """Add the nodes that do what ``caller`` does. Return its outputs, and a node that runs after them all."""
+        bodies = self.bodies(caller.op)
+        place = _Place(caller, caller.branch)
+        if caller.type in CALLS:
+            return self._run(bodies[0], caller.inputs, place, "")
+        selector, arguments = caller.inputs[0], caller.inputs[1:]
+        results, places = [], []
+        for index, body in enumerate(bodies):
+            inside = place
+            if index < len(bodies) - 1:  # the last branch of a Case also takes every index out of range
+                test = selector if caller.type.endswith("If") else self._test(caller, selector, index)
+                places.append(place)
+                inside, place = self._fork(place, test)
+            outputs, end = self._run(body, arguments, inside, f"branch_{index}/", (selector, index))
+            flag = inside.branch.pivot if inside.branch else selector
+            results.append([*outputs, self._node("Identity", "end", [flag], inside, [flag], [end]).outputs[0]])
+        merged = results[-1]
+        for taken, place in zip(results[-2::-1], places[::-1]):
+            merged = [self._merge(place, other, tensor) for other, tensor in zip(merged, taken)]
+        for index, outputs in enumerate(results):
+            for result, tensor in zip(merged, outputs):
+                if tensor.node.type == "OptionalFromValue" and len(tensor.node.inputs) == 1:
+                    self._wrapped.setdefault(result, {})[selector, index] = tensor.node.inputs[0]
+        return merged[:-1], merged[-1].node
+
+    def _run(
+        self, body: Body, arguments: list[Tensor], place: _Place, prefix: str, side: Any = None
+    ) -> tuple[list[Tensor], Node]:
+        caller = place.caller
+        given = {tensor.op: argument for tensor, argument in zip(body.graph.inputs, arguments)}
+        made: dict[tf.Operation, tuple[list[Tensor], Node]] = {}
+        start = [place.branch.pivot.node] if place.outer and place.branch else list(caller.controls)
+
+        def value(tensor: tf.Tensor) -> Tensor:
+            op = tensor.op
+            return self._pass(place, given[op]) if op in given else made[op][0][tensor.value_index]
+
+        for op in body.ops:
+            if op in given:
+                continue
+            if op.type == "OptionalGetValue":
+                content = self._wrapped.get(given.get(op.inputs[0].op), {}).get(side)  # type: ignore[arg-type]
+                if content is not None:
+                    made[op] = [content], content.node
+                    continue
+            inputs = [value(tensor) for tensor in op.inputs]
+            controls = [value(c.outputs[0]).node if c in given else made[c][1] for c in op.control_inputs]
+            # A control edge from a Switch does not tell the branches apart, so the pivot is added too.
+            if not inputs or (not place.outer and any(tensor.op in given for tensor in op.inputs)):
+                controls += start
+            mark = marks.read(op, marks.SCOPE)
+            node = Node(f"{caller.name}/{prefix}{op.name}", op.type, kind_of(op.type), inputs, controls, op=op)
+            node.near = caller.op if caller.placed else caller.near
+            node.device, node.branch = caller.device, place.branch
+            node.scope = caller.scope if mark is None else mark and f"{mark}@{caller.name}"
+            made[op] = self._add(node)
+        outputs = [value(tensor) for tensor in body.graph.outputs]
+        effects = [made[op][1] for op in body.graph.control_outputs]
+        if effects:
+            outputs = [self._node("Identity", "result", [t], place, [t], effects).outputs[0] for t in outputs]
+        ends = [*start, *effects, *(tensor.node for tensor in outputs if tensor.dtype != "variant")]
+        return outputs, self._node("NoOp", "done", [], place, [], ends)
+
+    def _test(self, caller: Node, selector: Tensor, index: int) -> Tensor:
+        """Return ``selector == index``. A Case and its gradient get one tensor, so their branches are seen to agree."""
+        if (selector, index) not in self._tests:
+            source = selector if index == 0 else self._tests[selector, index - 1].node.inputs[0]
+            place = _Place(replace(caller, controls=()), caller.branch)
+            if index:
+                source = self._node("Decrement", "index", [source], place, [selector]).outputs[0]
+            test = self._node("IsZero", "test", [source], place, [spec(caller, "bool", 1, ())])
+            self._tests[selector, index] = test.outputs[0]
+        return self._tests[selector, index]
+
+    def _fork(self, place: _Place, test: Tensor) -> tuple[_Place, _Place]:
+        test = self._pass(place, test)
+        switch = self._node("Switch", "Switch", [test, test], place, [test, test], place.caller.controls)
+        sides = []
+        for taken in (True, False):
+            pivot = self._node("Identity", "pivot", [switch.outputs[taken]], place, [test]).outputs[0]
+            pivot.node.branch = Branch(test, pivot, taken, place.branch)
+            sides.append(_Place(place.caller, pivot.node.branch, place))
+        return sides[0], sides[1]
+
+    def _pass(self, place: _Place, tensor: Tensor) -> Tensor:
+        """Return ``tensor`` as it is seen in ``place``, behind one Switch for each branch on the way."""
+        path = []
+        while place.outer and tensor not in place.passed:
+            path.append(place)
+            place = place.outer
+        seen = place.passed.get(tensor, tensor)
+        for step in reversed(path):
+            assert step.branch is not None
+            inputs = [seen, step.branch.predicate]
+            switch = self._node("Switch", "Switch", inputs, step, [seen, seen], step.caller.controls)
+            seen = step.passed[tensor] = switch.outputs[step.branch.taken]
+        return seen
+
+    def _merge(self, place: _Place, if_false: Tensor, if_true: Tensor) -> Tensor:
+        larger = max(if_false, if_true, key=lambda tensor: tensor.nbytes)
+        merge = self._node("Merge", "Merge", [if_false, if_true], place, [larger, spec(place.caller, "int32", 4, ())])
+        merge.outputs[0].static = if_false.static and if_true.static and if_false.shape == if_true.shape
+        return merge.outputs[0]
+
+    def _node(
+        self,
+        type_: str,
+        suffix: str,
+        inputs: list[Tensor],
+        place: _Place,
+        like: list[Tensor],
+        controls: Sequence[Node] = (),
+    ) -> Node:
+        node = synthetic(type_, suffix, inputs, place.caller, like)
+        node.branch, node.controls = place.branch, list(controls)
+        self._nodes.append(node)
+        return node

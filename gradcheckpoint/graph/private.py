@@ -1,0 +1,172 @@
+"""The calls into TensorFlow's private API that the engine needs. Each is the same from 2.13 to 2.22."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client import pywrap_tf_session as c_api
+from tensorflow.python.client import session
+from tensorflow.python.framework import c_api_util, op_callbacks, ops, tensor_util
+from tensorflow.python.ops import control_flow_ops, control_flow_util_v2, control_flow_v2_func_graphs, gradients_impl
+
+NodeDef = tf.compat.v1.NodeDef
+AttrValue = tf.compat.v1.AttrValue
+
+# Bound at import, so that patching tf.gradients cannot send the engine into itself.
+plain_gradients = gradients_impl.gradients
+
+
+def creation_index(op: tf.Operation) -> int:
+    """Return a number that grows with each op made in a graph."""
+    return op._id
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return op._is_stateful
+
+
+def static_shape(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
+    """Return the shape as a tuple, without building a ``TensorShape``."""
+    dims, unknown_rank = tensor._shape
+    return None if unknown_rank else tuple(None if dim == -1 else dim for dim in dims)
+
+
+def text_attr(op: tf.Operation, name: str) -> str | None:
+    """Return a string attribute, or None. ``get_attr`` takes several times as long to say that there is none."""
+    with c_api_util.tf_buffer() as buffer:
+        try:
+            c_api.TF_OperationGetAttrValueProto(op._c_op, name, buffer)
+        except tf.errors.InvalidArgumentError:
+            return None
+        return AttrValue.FromString(c_api.TF_GetBuffer(buffer)).s.decode()
+
+
+def attr_scope(graph: tf.Graph, name: str, text: str) -> contextlib.AbstractContextManager[None]:
+    """Set a string attribute on every op made in ``graph`` meanwhile."""
+    return graph._attr_scope({name: AttrValue(s=text.encode())})
+
+
+def create_op(
+    graph: tf.Graph, node_def: NodeDef, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation] = ()
+) -> tf.Operation:
+    """Add exactly this op. The public ways also apply the graph's open contexts, which in a cond adds Switch ops."""
+    graph._check_not_finalized()
+    with graph._mutation_lock():
+        c_op = ops._create_c_op(graph, node_def, list(inputs), list(controls), extract_traceback=False)
+    return tf.Operation._from_c_op(c_op, graph)
+
+
+def inherit(op: tf.Operation, original: tf.Operation) -> None:
+    """Give ``op`` what ``tf.gradients`` reads from ``original`` apart from its NodeDef."""
+    op._gradient_function = original._gradient_function
+    if original.graph is op.graph:
+        join_context(op, context_of(original))
+
+
+def gradient_function(op: tf.Operation) -> Any:
+    """Return the function that ``tf.gradients`` calls for ``op``, or raise ``LookupError``."""
+    return ops.get_gradient_function(op)
+
+
+def context_of(op: tf.Operation) -> Any:
+    return op._get_control_flow_context()
+
+
+def join_context(op: tf.Operation, context: Any) -> None:
+    op._set_control_flow_context(context)
+
+
+def cond_context(predicate: tf.Tensor, pivot: tf.Tensor, taken: bool, outer: Any) -> Any:
+    """Return the context that ``tf.gradients`` expects on the ops of one branch of a Switch/Merge cond."""
+    context = control_flow_ops.CondContext(predicate, pivot, int(taken))
+    context._outer_context = outer
+    return context
+
+
+@contextlib.contextmanager
+def bare(graph: tf.Graph) -> Iterator[None]:
+    """Make ops in ``graph`` outside whatever cond, device, colocation and control dependencies the caller has open."""
+    context = graph._get_control_flow_context()
+    graph._set_control_flow_context(None)
+    try:
+        with graph.as_default(), graph.control_dependencies(None), graph.name_scope(None):
+            with graph.colocate_with(None, ignore_existing=True), graph.device(None):
+                yield
+    finally:
+        graph._set_control_flow_context(context)
+
+
+def set_input(op: tf.Operation, slot: int, tensor: tf.Tensor) -> None:
+    op._update_input(slot, tensor)
+
+
+def add_controls(op: tf.Operation, controls: Sequence[tf.Operation]) -> None:
+    op._add_control_inputs(controls)
+
+
+def set_controls(op: tf.Operation, controls: Sequence[tf.Operation]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(controls)
+
+
+def control_readers(op: tf.Operation) -> list[tf.Operation]:
+    return list(op._control_outputs)
+
+
+def function_body(op: tf.Operation, name: str) -> Any:
+    """Return a fresh ``FuncGraph`` of the function ``name`` that ``op`` calls."""
+    return control_flow_util_v2.get_func_graph(op, None, name)
+
+
+def is_branch(graph: tf.Graph) -> bool:
+    """Return whether ``graph`` is a branch of a functional cond that is being traced."""
+    return isinstance(graph, control_flow_v2_func_graphs.CondBranchFuncGraph)
+
+
+def evaluate(tensor: tf.Tensor) -> Any:
+    """Return the value of a tensor that depends on constants alone, or None. Needs no session."""
+    return tensor_util.try_evaluate_constant(tensor)
+
+
+def has_open_session(graph: tf.Graph) -> bool:
+    """Return whether a session exists that might have run ``graph``, and so would miss edits to it."""
+    return any(
+        issubclass(type(thing), session.BaseSession) and thing._graph is graph and not thing._closed
+        for thing in gc.get_objects()
+    )
+
+
+@contextlib.contextmanager
+def replacing_outputs(replace: Callable[[tf.Operation], Sequence[tf.Tensor] | None], types: Any) -> Iterator[None]:
+    """Call ``replace`` on each graph op of one of ``types`` that this thread makes; its maker gets the result."""
+
+    def callback(type_: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
+        if graph is None or type_ not in types or outputs[0].op.type != type_:
+            return outputs
+        return replace(outputs[0].op) or outputs
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+@contextlib.contextmanager
+def replacing_gradients(replacement: Callable[..., Any]) -> Iterator[None]:
+    """Put ``replacement`` wherever TensorFlow and its optimizers look up ``tf.gradients``."""
+    from tensorflow.python.ops import gradients
+
+    homes = (tf, tf.compat.v1, tf.compat.v2, gradients)
+    before = [home.gradients for home in homes]
+    for home in homes:
+        home.gradients = replacement
+    try:
+        yield
+    finally:
+        for home, function in zip(homes, before):
+            home.gradients = function

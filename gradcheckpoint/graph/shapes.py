@@ -1,0 +1,153 @@
+"""Sizes for the dimensions that a graph leaves unknown.
+
+Each op with an unknown size is made again in a scratch graph, on inputs of known shape, so that TensorFlow's own shape
+function answers. Short integer tensors are evaluated there too, which carries sizes through computed reshapes. Answers
+are remembered by op type, attributes and inputs, so repeated layers cost nothing.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from gradcheckpoint.graph import private
+from gradcheckpoint.graph.facts import PURE, SWITCHES, Kind
+from gradcheckpoint.graph.view import Node, Tensor
+
+ASSUMED_SIZE = 32
+_LONGEST_VALUE = 64
+
+Partial = Optional[tuple[Optional[int], ...]]
+
+
+class Sizer:
+    """Gives every tensor a full shape. Nodes must be shown to it in order."""
+
+    def __init__(self, given: dict[str, tuple[int, ...]], dynamic: bool) -> None:
+        self.assumed: list[Tensor] = []
+        self.unknown: list[Tensor] = []
+        self._given = given
+        self._dynamic = dynamic  # whether any shape is open; if none is, values are of no use
+        self._values: dict[Tensor, Any] = {}
+        self._answers: dict[Any, list[tuple[Partial, Any]]] = {}
+        self._scratch = tf.Graph()
+
+    def size(self, node: Node, known: list[Partial]) -> None:
+        """Set the shapes of the node's outputs, of which ``known`` is what the graph says."""
+        outputs = node.outputs
+        answers: list[tuple[Partial, Any]] = []
+        for tensor, shape in zip(outputs, known):
+            tensor.static = shape is not None and None not in shape
+        if not all(tensor.static for tensor in outputs) or (self._dynamic and self._may_have_value(node, known)):
+            answers = self._infer(node)
+        for index, (tensor, shape) in enumerate(zip(outputs, known)):
+            inferred, value = answers[index] if index < len(answers) else (None, None)
+            tensor.shape = shape if tensor.static else self._complete(tensor, shape, inferred)  # type: ignore[assignment]
+            if value is not None:
+                self._values[tensor] = value
+
+    def _may_have_value(self, node: Node, known: list[Partial]) -> bool:
+        if node.kind not in PURE or not node.outputs or not _is_index(node.outputs[0].dtype, known[0]):
+            return False
+        return node.kind is Kind.SHAPE or self._value(node.inputs[0]) is not None
+
+    def _value(self, tensor: Tensor) -> Any:
+        node = tensor.node
+        if tensor not in self._values and _is_index(tensor.dtype, tensor.shape):
+            if node.kind is Kind.CONSTANT:
+                self._values[tensor] = tf.make_ndarray(node.op.get_attr("value"))
+            elif node.type in SWITCHES:
+                return self._value(node.inputs[0])
+        return self._values.get(tensor)
+
+    def _infer(self, node: Node) -> list[tuple[Partial, Any]]:
+        inputs = node.inputs
+        if node.kind is Kind.SHAPE:
+            measure: Any = {"Size": prod, "Rank": len}.get(node.type, tuple)
+            values = [np.array(measure(t.shape)).astype(node.outputs[0].dtype) for t in inputs]
+            return [(value.shape, value) for value in values]
+        if node.type in SWITCHES or node.type in ("Identity", "StopGradient", "PlaceholderWithDefault"):
+            return [(inputs[0].shape, self._value(inputs[0]))] * len(node.outputs)
+        if node.type == "Merge":
+            largest = max(inputs, key=lambda tensor: tensor.nbytes)
+            return [(largest.shape, self._value(largest))]
+        if node.type == "ResourceGather":
+            shape = private.static_shape(node.op.outputs[0])
+            return [(inputs[1].shape + (shape or ())[len(inputs[1].shape) :], None)]
+        if node.kind is Kind.LOOP:
+            return self._loop_outputs(node)
+        if not inputs or any(tensor.dtype in ("resource", "variant") for tensor in inputs):
+            return []
+        node_def = private.NodeDef(op=node.type)
+        for name, attribute in node.op.node_def.attr.items():
+            if not name.startswith("_"):
+                node_def.attr[name].CopyFrom(attribute)
+        values = [self._value(tensor) for tensor in inputs]
+        key = (
+            node_def.SerializeToString(deterministic=True),
+            *((t.shape, None if value is None else value.tobytes()) for t, value in zip(inputs, values)),
+        )
+        if key not in self._answers:
+            self._answers[key] = self._ask(node, node_def, values)
+        return self._answers[key]
+
+    def _loop_outputs(self, node: Node) -> list[tuple[Partial, Any]]:
+        """Take a loop variable to end with the shape that it starts with."""
+        if not node.members:
+            return [(tensor.shape, None) for tensor in node.inputs]
+        entering = {op: tensor for (op, _), tensor in zip(node.ports, node.inputs)}
+        merges = [tensor.real.op.inputs[0].op.inputs[0].op for tensor in node.outputs]
+        starts = [entering.get(merge.inputs[0].op) if merge.inputs else None for merge in merges]
+        return [(start.shape if start else None, None) for start in starts]
+
+    def _ask(self, node: Node, node_def: Any, values: list[Any]) -> list[tuple[Partial, Any]]:
+        with self._scratch.as_default():
+            stand_ins = [
+                tf.compat.v1.placeholder(tensor.dtype, tensor.shape) if value is None else tf.constant(value)
+                for tensor, value in zip(node.inputs, values)
+            ]
+            node_def.name = self._scratch.unique_name("op")
+            try:
+                op = private.create_op(self._scratch, node_def, stand_ins)
+            except (ValueError, TypeError, tf.errors.OpError):
+                return []  # the assumed sizes do not fit together, or the op wants a reference
+        computable = node.kind in PURE and all(value is not None for value in values)
+        answers = []
+        for tensor, output in zip(node.outputs, op.outputs):
+            shape = private.static_shape(output)
+            wanted = computable and (_is_index(tensor.dtype, shape) or node.type == "BroadcastGradientArgs")
+            value = private.evaluate(output) if wanted else None
+            answers.append((shape, None) if value is None else (np.shape(value), np.asarray(value)))
+        return answers
+
+    def _complete(self, tensor: Tensor, known: Partial, inferred: Partial) -> tuple[int, ...]:
+        node = tensor.node
+        if tensor.name in self._given:
+            return self._given[tensor.name]
+        if known is not None and (inferred is None or len(inferred) != len(known)):
+            inferred = known
+        elif known is not None and inferred is not None:
+            inferred = tuple(found if dim is None else dim for dim, found in zip(known, inferred))
+        if inferred is not None and None not in inferred:
+            return inferred  # type: ignore[return-value]
+        is_input = node.kind is Kind.FEED or node.type.startswith(("IteratorGetNext", "QueueDequeue"))
+        is_flag = inferred is None and tensor.dtype == "bool"
+        if not (is_flag or tensor.dtype in ("resource", "variant") or _is_index(tensor.dtype, inferred, not is_input)):
+            (self.assumed if is_input else self.unknown).append(tensor)
+        models = [t.shape for t in node.inputs if t.is_float and (inferred is None or len(t.shape) == len(inferred))]
+        model = max(models, key=prod, default=None)
+        if inferred is None:
+            return model or ()
+        return tuple(dim if dim is not None else model[i] if model else ASSUMED_SIZE for i, dim in enumerate(inferred))
+
+
+def _is_index(dtype: str, shape: Partial, if_unknown: bool = False) -> bool:
+    """Return whether a tensor looks like a shape, a list of axes or a table of paddings."""
+    if dtype not in ("int32", "int64"):
+        return False
+    if shape is None or None in shape:
+        return if_unknown and len(shape or ()) <= 1
+    return prod(shape) <= _LONGEST_VALUE  # type: ignore[arg-type]

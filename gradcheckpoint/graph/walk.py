@@ -1,0 +1,61 @@
+"""Walks over the ops of a ``tf.Graph``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from gradcheckpoint.graph import cycles, marks, private
+from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, PASSES_ON, Kind, kind_of
+
+_HARMLESS = frozenset({Kind.DRAW, Kind.VARIABLE, Kind.READ, Kind.LOOKUP, Kind.SCRATCH})
+
+
+def ancestors(roots: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+    """Return ``roots`` and all that they need, each with its direct predecessors."""
+    found: dict[tf.Operation, list[tf.Operation]] = {}
+    stack = list(roots)
+    while stack:
+        op = stack.pop()
+        if op not in found:
+            found[op] = earlier = [tensor.op for tensor in op.inputs]
+            earlier += op.control_inputs
+            stack += earlier
+    return found
+
+
+def in_order(roots: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """Return ``roots`` and all that they need in an order in which they can run, or raise ``CycleError``."""
+    found = ancestors(roots)
+    for op, earlier in found.items():
+        if op.type in ("Merge", "RefMerge"):
+            earlier[:] = [other for other in earlier if other.type not in NEXT_ITERATIONS]
+    return cycles.sort(sorted(found, key=private.creation_index), found.__getitem__, marks.describe)
+
+
+def outer_frames(ops: list[tf.Operation]) -> dict[tf.Operation, str]:
+    """Return, for each of the ordered ``ops`` that is part of a v1 loop, the name of its outermost loop."""
+    if not any(op.type in ENTERS for op in ops):
+        return {}
+    frames: dict[tf.Operation, str] = {}
+    depth_after: dict[tf.Operation, int] = {}
+    for op in ops:
+        earlier = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
+        inside = next((other for other in earlier if depth_after.get(other)), None)
+        if inside is not None:
+            frames[op] = frames[inside]
+            depth_after[op] = depth_after[inside] + (op.type in ENTERS) - (op.type in EXITS)
+        elif op.type in ENTERS:
+            frames[op] = op.get_attr("frame_name").decode()
+            depth_after[op] = 1
+    return frames
+
+
+def has_effect(op: tf.Operation) -> bool:
+    """Return whether running ``op`` once more or once less could be noticed. A read or a random draw cannot."""
+    kind = kind_of(op.type)
+    if kind not in (Kind.UNKNOWN, Kind.LOOP) or op.type in PASSES_ON:
+        return kind not in _HARMLESS and private.is_stateful(op)
+    # Assign and its kin are not marked stateful.
+    return private.is_stateful(op) or any(arg.is_ref for arg in op.op_def.input_arg)

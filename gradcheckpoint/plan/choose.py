@@ -1,0 +1,78 @@
+"""From a prepared view and the ``memory=`` option to one timeline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import ceil
+
+from gradcheckpoint.errors import BudgetError
+from gradcheckpoint.graph.view import View
+from gradcheckpoint.options import Memory
+from gradcheckpoint.plan import order, prepare
+from gradcheckpoint.plan.keeps import why_kept
+from gradcheckpoint.plan.scoped import Scoped
+from gradcheckpoint.plan.search import Search
+from gradcheckpoint.plan.timeline import Schedule, Timeline
+from gradcheckpoint.sizes import format_bytes
+
+MARGIN = 0.05  # the share of a budget that a plan leaves free, for the allocator's rounding and the model's error
+_PACKING_PAYS = 0.03  # the share of the peak that packing the masks must save
+
+
+def lean_schedule(view: View, notable: int) -> Schedule:
+    """Return the order that gates will enforce, with wide sums split to suit it."""
+    return Schedule.of(prepare.split_sums(view, order.lean_order(view), notable), view.fetches)
+
+
+def choose(
+    view: View,
+    scoped: Callable[[], Scoped],
+    memory: Memory | None,
+    plain_peak: int,
+    notable: int,
+    tick: Callable[[], object],
+) -> Timeline:
+    """Return the plan that ``memory`` asks for, or raise ``BudgetError``."""
+    if memory is None:
+        return Timeline(lean_schedule(view, notable), dict.fromkeys(scoped().recomputed, 0.0))
+
+    def search() -> Search:
+        return Search(lean_schedule(view, notable), scoped().recomputed, notable, tick)
+
+    masks = prepare.packable_masks(view, notable)
+    saved = sum(mask.size for mask in masks) * 7 // 8
+    budget = memory.budget(plain_peak)
+    current = search()
+    if budget is None:
+        if saved > _PACKING_PAYS * current.least_room(nested=memory.goal == "min"):
+            prepare.pack_masks(view, masks)
+            current = search()
+        return current.least_memory(nested=memory.goal == "min")
+
+    limit = int(budget * (1 - MARGIN))
+    plan = current.least_compute(limit)
+    # Unpacking a mask costs far less than computing an op for a second time.
+    if masks and (plan is None or (plan.extra_compute > 1 and saved > _PACKING_PAYS * limit)):
+        prepare.pack_masks(view, masks)
+        current = search()
+        plan = current.least_compute(limit)
+    plan = plan or current.least_memory(nested=True)
+    if plan.peak > limit:
+        raise _budget_error(plan, budget, plain_peak)
+    return plan
+
+
+def _budget_error(least: Timeline, budget: int, plain_peak: int) -> BudgetError:
+    minimum = min(ceil((least.peak + 1) / (1 - MARGIN)), plain_peak)
+    device, slot = least.peak_place()
+    values = [value for value in least.alive_at(least.time_of(slot)) if least.device(value.buffer.node) == device]
+    lines = []
+    for value in sorted(values, key=lambda value: -value.buffer.size)[:8]:
+        reason = "is fetched" if value.fetched else why_kept(value.buffer) or "is in use or a checkpoint"
+        lines.append(f"\n  {format_bytes(value.buffer.size):>10}  {value.buffer.name}: {reason}")
+    return BudgetError(
+        f"no plan fits in {format_bytes(budget)}: the least budget that can be met is {format_bytes(minimum)} "
+        f"(memory={minimum}). Ask for that, or use a smaller batch. The largest of the {len(values)} tensors that are "
+        f"alive at that plan's peak:{''.join(lines)}",
+        minimum,
+    )

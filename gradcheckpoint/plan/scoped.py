@@ -1,0 +1,79 @@
+"""Plans from scopes: which buffers the user's marks, patterns or checkpoints ask to recompute."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.view import Node, Tensor, View
+from gradcheckpoint.plan.keeps import why_kept
+
+_LONGEST_NOISE = 32  # ops; a longer elementwise chain on one variable is the model itself
+
+
+@dataclass(frozen=True)
+class Scoped:
+    """What the scopes decide. ``recomputed`` is an ordered set."""
+
+    recomputed: dict[Tensor, None]
+    checkpoints: dict[Tensor, str]  # buffer: the other scope that reads it
+
+
+def scope_name(mark: str) -> str:
+    """Return the name of a scope as the user gave it."""
+    return mark.rpartition("#")[0] or mark
+
+
+def match_scope(name: str, patterns: Sequence[re.Pattern[str]]) -> str | None:
+    """Return the scope that the patterns give an op of this name. A nested match belongs to the outer one."""
+    matches = [match[0] for match in (pattern.match(name) for pattern in patterns) if match and match[0]]
+    return min(matches, key=len, default=None)
+
+
+def apply_patterns(view: View, patterns: Sequence[re.Pattern[str]]) -> None:
+    """Put the forward nodes that no ``scope()`` has marked into the scopes that their names match."""
+    for node in view.nodes if patterns else ():
+        if node.forward and node.scope is None:
+            node.scope = match_scope(node.name, patterns)
+
+
+def find_scoped(view: View) -> Scoped:
+    """Recompute all that is made in a scope, but for what another scope reads."""
+    noise = _weight_noise(view)
+    checkpoints = {}
+    for node in view.nodes:
+        if node.forward and node.scope:
+            for buffer in node.reads:
+                if buffer.node.scope and buffer.node.scope != node.scope and buffer not in noise:
+                    checkpoints[buffer] = node.scope
+    made = (buffer for node in view.nodes if node.scope for buffer in node.makes)
+    return Scoped({buffer: None for buffer in made if not why_kept(buffer) and buffer not in checkpoints}, checkpoints)
+
+
+def all_but_kept(view: View) -> Scoped:
+    """Recompute all that may be recomputed."""
+    return Scoped({buffer: None for node in view.nodes for buffer in node.makes if not why_kept(buffer)}, {})
+
+
+def _weight_noise(view: View) -> Collection[Tensor]:
+    """Return the tensors that are elementwise functions of one variable, random draws and scalars."""
+    found: dict[Tensor, tuple[Node | None, int]] = {}  # its variable, and the length of the chain
+    for node in view.nodes:
+        if not node.forward:
+            continue
+        if node.kind in (Kind.DRAW, Kind.NOISE):
+            found.update(dict.fromkeys(node.outputs, (None, 0)))
+        elif node.kind in (Kind.VARIABLE, Kind.CONSTANT):
+            is_scalar = node.kind is Kind.CONSTANT and not node.outputs[0].shape
+            found.update(dict.fromkeys(node.outputs, (None if is_scalar else node, 0)))
+        elif node.alias or node.constant or node.kind in (Kind.READ, Kind.ELEMENTWISE, Kind.STEP):
+            sources = node.inputs[:1] if node.alias and node.type != "Merge" else node.inputs
+            sources = [tensor for tensor in sources if tensor.shape or tensor.dtype == "resource"]
+            if all(tensor in found for tensor in sources):
+                variables = {found[tensor][0] for tensor in sources} - {None}
+                length = max((found[tensor][1] for tensor in sources), default=0) + bool(node.makes)
+                if len(variables) <= 1 and length <= _LONGEST_NOISE:
+                    found.update(dict.fromkeys(node.outputs, (next(iter(variables), None), length)))
+    return found

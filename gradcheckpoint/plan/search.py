@@ -1,0 +1,116 @@
+"""The search for a plan: segment plans of several depths and sizes as starts, each refined by simulation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from math import ceil, inf, log2
+
+from gradcheckpoint.graph.view import Tensor
+from gradcheckpoint.plan.refine import prune, shave
+from gradcheckpoint.plan.segments import Segmenter
+from gradcheckpoint.plan.timeline import Schedule, Timeline
+
+_SMALL = 1500  # runs; up to here the search affords more starts
+_SAME_PEAK = 1.02  # peaks within this ratio count as equal, and the cheaper plan wins
+
+
+class Search:
+    """Finds plans for one schedule. The ``scoped`` buffers are recomputed in all of them."""
+
+    def __init__(
+        self, schedule: Schedule, scoped: Collection[Tensor], notable: int, progress: Callable[[], object]
+    ) -> None:
+        self._schedule, self._scoped, self._notable, self._progress = schedule, scoped, notable, progress
+        base = self._base()
+        self._segmenters = [Segmenter(base, device, scoped) for device in schedule.devices.values()]
+        self._base_peak, self._base_cost = base.peak, base.cost
+        self._is_small = len(base.runs) <= _SMALL
+        self._moves = 100 + len(base.runs) // 16
+        self._rooms: dict[int, list[int]] = {}
+        self._deepest = max(2, ceil(log2(2 + max(segmenter.length for segmenter in self._segmenters))))
+
+    def least_room(self, nested: bool) -> int:
+        """Return a quick estimate of the peak that ``least_memory`` reaches."""
+        return max(self._least_rooms(self._useful_depths()[-1] if nested else 1))
+
+    def least_memory(self, nested: bool) -> Timeline:
+        """Return the smallest plan for one more forward pass of compute or, if ``nested``, for log2(depth) more."""
+        depths = [1, *self._useful_depths()[-1:]] if nested else [1]
+        most_cost = max(self._base_cost, self._schedule.forward_cost * (self._deepest if nested else 1))
+        plans = []
+        for depth in dict.fromkeys(depths):
+            for slack in (1.0, 1.15, 1.4) if self._is_small else (1.0,):
+                plan = self._segments([int(room * slack) for room in self._least_rooms(depth)], depth)
+                if plan is not None:
+                    plans.append(self._tighten(plan, most_cost))
+        if self._is_small or not plans:
+            plans.append(self._tighten(self._base(), most_cost))
+        plans = [plan for plan in plans if plan.cost <= most_cost * (1 + 1e-9)] or [self._base()]
+        least = min(plan.peak for plan in plans)
+        return min((plan for plan in plans if plan.peak <= least * _SAME_PEAK), key=lambda plan: plan.cost)
+
+    def least_compute(self, limit: int) -> Timeline | None:
+        """Return the cheapest plan found whose peak is within ``limit``, or None."""
+        if self._base_peak <= limit:
+            return self._base()
+        plans = [self._fit(self._base(), limit)] if self._is_small else []
+        for depth in range(1, self._deepest + 1):
+            least = self._least_rooms(depth)
+            if depth > 1 and least == self._least_rooms(depth - 1):
+                break
+            # Tight segments leave room to hold whatever is dearest to recompute; loose ones recompute least.
+            shares = (0.0, 0.3, 0.6, 1.0) if self._is_small else (0.0,) if depth == 1 else (1.0,)
+            if max(least) <= 1.5 * limit or depth == self._deepest:
+                for rooms in dict.fromkeys(tuple(r + int(s * max(limit - r, 0)) for r in least) for s in shares):
+                    plans.append(self._fit(self._segments(list(rooms), depth), limit))
+            if any(plans) and (max(least) <= limit or not self._is_small):
+                break
+        return min(filter(None, plans), key=lambda plan: plan.cost, default=None)
+
+    def _base(self) -> Timeline:
+        return Timeline(self._schedule, dict.fromkeys(self._scoped, 0.0))
+
+    def _least_rooms(self, depth: int) -> list[int]:
+        if depth not in self._rooms:
+            self._rooms[depth] = [segmenter.least_room(depth) for segmenter in self._segmenters]
+        return self._rooms[depth]
+
+    def _useful_depths(self) -> list[int]:
+        """Return the depths that each need clearly less room than the one before."""
+        useful = [1]
+        for depth in range(2, self._deepest + 1):
+            if max(self._least_rooms(depth)) * _SAME_PEAK < max(self._least_rooms(useful[-1])):
+                useful.append(depth)
+            elif depth > 2 * useful[-1]:
+                break
+        return useful
+
+    def _segments(self, rooms: list[int], depth: int) -> Timeline | None:
+        self._progress()
+        held_from = dict.fromkeys(self._scoped, 0.0)
+        # A device that has room to spare uses as much as the fullest one must.
+        for segmenter, room in zip(self._segmenters, rooms):
+            plan = segmenter.plan(max(rooms), depth) or segmenter.plan(room, depth)
+            if plan is None:
+                return None
+            held_from.update(plan)
+        return Timeline(self._schedule, held_from)
+
+    def _tighten(self, plan: Timeline, most_cost: float) -> Timeline:
+        for _ in range(4 if self._is_small else 1):
+            self._progress()
+            before = plan.peak, plan.cost
+            shave(plan, 0, most_cost, self._moves, self._notable)
+            prune(plan, plan.peak, self._scoped)
+            if (plan.peak, plan.cost) == before:
+                break
+        return plan
+
+    def _fit(self, plan: Timeline | None, limit: int) -> Timeline | None:
+        if plan is None:
+            return None
+        shave(plan, limit, inf, self._moves, self._notable)
+        if plan.peak > limit:
+            return None
+        prune(plan, limit, self._scoped)
+        return plan

@@ -1,0 +1,147 @@
+"""A timeline spelled out for the editor: every op that will run, with the outputs that it reads."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.view import Node, Tensor, View
+from gradcheckpoint.plan.timeline import Run, Timeline, Value
+
+
+@dataclass(eq=False, repr=False)
+class Step:
+    """One op of the rewritten graph. ``sources[i]`` is the step whose output stands for ``node.inputs[i]``."""
+
+    node: Node
+    sources: list[Step]
+    is_copy: bool = False  # it is made anew, beside the node's own op
+    is_moved: bool = False  # a copy that takes the place of the original, so that it can be gated
+    gates: Sequence[Step] = ()
+    guards: Sequence[Step] = ()  # readers of a variable that this step may change
+    needs: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The steps in order, and the guards of updates that are not among them."""
+
+    steps: list[Step]
+    outside_guards: dict[Any, list[Step]] = field(default_factory=dict)
+
+
+def spell_out(view: View, timeline: Timeline) -> Plan:
+    """Return the steps of ``timeline``, with the aliases that lead from each copy to its readers."""
+    speller = _Speller()
+    runs = iter([run for run in timeline.runs if run.alive])
+    run = next(runs, None)
+    for time, node in enumerate(timeline.schedule.order):
+        while run is not None and run.time <= time:
+            speller.add_run(run)
+            run = next(runs, None)
+        if node not in speller.originals:
+            speller.add_original(node)
+    originals = speller.originals
+    needed = {originals[node] for node in (*view.goals, *(loss.node for loss in view.losses))}
+    for step in reversed(speller.steps):
+        if step in needed:
+            needed.update(step.sources, (originals[node] for node in step.node.controls))
+    return _guard_updates(view, [step for step in speller.steps if step in needed], originals)
+
+
+class _Speller:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.originals: dict[Node, Step] = {}
+        self._of_run: dict[Run, Step] = {}
+        self._aliases: dict[tuple[Any, ...], Step] = {}
+
+    def add_original(self, node: Node) -> None:
+        self.originals[node] = step = Step(node, [self.originals[tensor.node] for tensor in node.inputs])
+        self.steps.append(step)
+
+    def add_run(self, run: Run) -> None:
+        copied = {value.buffer: value for value in run.reads if value.run.is_copy}
+        step = Step(run.node, [self._source(tensor, copied) for tensor in run.node.inputs], run.is_copy)
+        self._of_run[run] = step
+        self.steps.append(step)
+        if not run.is_copy:
+            self.originals[run.node] = step
+
+    def _source(self, wanted: Tensor, copied: dict[Tensor, Value]) -> Step:
+        """Return the step that gives ``wanted``, repeating the aliases between it and the copied buffers."""
+        if not any(buffer in copied for buffer in wanted.buffers):
+            return self.originals[wanted.node]
+        found: dict[Tensor, Step] = {}
+        stack = [wanted]
+        while stack:
+            tensor = stack[-1]
+            node = tensor.node
+            if tensor in copied:
+                found[tensor] = self._of_run[copied[tensor].run]
+            elif not any(buffer in copied for buffer in tensor.buffers):
+                found[tensor] = self.originals[node]
+            elif node.type == "IdentityN" and not node.forward:  # it only groups; each output is its input
+                source = node.inputs[tensor.index]
+                if source not in found:
+                    stack.append(source)
+                    continue
+                found[tensor] = self._alias(node, [found.get(t) or self.originals[t.node] for t in node.inputs])
+            else:
+                missing = [source for source in node.inputs if source not in found]
+                if missing:
+                    stack += missing
+                    continue
+                found[tensor] = self._alias(node, [found[source] for source in node.inputs])
+            stack.pop()
+        return found[wanted]
+
+    def _alias(self, node: Node, sources: list[Step]) -> Step:
+        key = (node, *sources)
+        if key not in self._aliases:
+            self._aliases[key] = Step(node, sources, is_copy=True)
+            self.steps.append(self._aliases[key])
+        return self._aliases[key]
+
+
+def _guard_updates(view: View, steps: list[Step], originals: dict[Node, Step]) -> Plan:
+    """Make each update of a variable wait for the steps that read its current contents."""
+    guards: dict[Any, list[Step]] = {}
+    for step in steps:
+        if step.is_copy or step.node.kind is not Kind.LOOP:
+            for variable in step.node.watches:
+                for waiter in view.waiters.get(variable, ()):
+                    guards.setdefault(waiter, []).append(step)
+    position = {step: number for number, step in enumerate(steps)}
+    in_order = True
+    outside = {}
+    for op, readers in guards.items():
+        waiter = originals.get(view.by_op.get(op))  # type: ignore[arg-type]
+        if waiter not in position:
+            outside[op] = readers
+        elif waiter is not None and not waiter.node.forward:
+            waiter.guards = readers
+            in_order = in_order and all(position[reader] < position[waiter] for reader in readers)
+    return Plan(steps if in_order else _delay_updates(steps, position, originals), outside)
+
+
+def _delay_updates(steps: list[Step], position: dict[Step, int], originals: dict[Node, Step]) -> list[Step]:
+    """A copy has only forward ancestors, so an update can always be put after it."""
+    successors: dict[Step, list[Step]] = {step: [] for step in steps}
+    waiting = dict.fromkeys(steps, 0)
+    for step in steps:
+        for other in (*step.sources, *step.guards, *(originals[node] for node in step.node.controls)):
+            successors[other].append(step)
+            waiting[step] += 1
+    ready = [position[step] for step in steps if not waiting[step]]
+    ordered = []
+    while ready:
+        ordered.append(steps[heapq.heappop(ready)])
+        for step in successors[ordered[-1]]:
+            waiting[step] -= 1
+            if not waiting[step]:
+                heapq.heappush(ready, position[step])
+    return ordered

@@ -1,0 +1,334 @@
+"""The simulator: a sequence of runs of ops, and the memory in use during each.
+
+Each run makes *values*, which are computations of buffers. A value lives from its run to its last reader, so memory is
+a cumulative sum. The search adds and removes copies, and the sum is kept up to date as it does.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import ceil, inf
+
+import numpy as np
+
+from gradcheckpoint.graph.view import Node, Tensor
+
+_MOST_COPIES = 64  # of one op; a plan's nesting is far shallower, so this only bounds work on odd graphs
+
+
+class Run:
+    """One execution of a node. ``time`` is a whole number for an original, and a fraction for a copy."""
+
+    __slots__ = ("alive", "is_copy", "makes", "node", "reads", "time")
+
+    def __init__(self, node: Node, time: float, reads: list[Value], is_copy: bool) -> None:
+        self.node, self.time, self.reads, self.is_copy = node, time, reads, is_copy
+        self.makes = [Value(buffer, self) for buffer in node.makes]
+        self.alive = True
+
+    def __lt__(self, other: Run) -> bool:
+        return self.time < other.time
+
+    def overhead(self) -> int:
+        """Return the bytes that the run uses beyond its inputs and outputs: less than none if it works in place."""
+        node = self.node
+        for value in self.reads if node.reuses else ():
+            buffer = value.buffer
+            if buffer in node.reuses and buffer.size and value.end == self.time and buffer.node.device == node.device:
+                return node.scratch - node.makes[0].size
+        return node.scratch
+
+
+class Value:
+    """One computation of a buffer. ``readers`` is in order of time."""
+
+    __slots__ = ("buffer", "fetched", "readers", "run")
+
+    def __init__(self, buffer: Tensor, run: Run) -> None:
+        self.buffer, self.run = buffer, run
+        self.readers: list[Run] = []
+        self.fetched = False
+
+    @property
+    def end(self) -> float:
+        return inf if self.fetched else self.readers[-1].time if self.readers else self.run.time
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The original nodes in order, with what every plan for them shares."""
+
+    order: Sequence[Node]
+    fetched: frozenset[Tensor]
+    devices: Mapping[str, int]
+    turn: int  # the time of the first op after the forward pass
+    forward_cost: float
+
+    @staticmethod
+    def of(order: Sequence[Node], fetches: Iterable[Tensor]) -> Schedule:
+        names = sorted({node.device for node in order if node.makes}) or [order[0].device]
+        return Schedule(
+            order,
+            frozenset(buffer for tensor in fetches for buffer in tensor.buffers),
+            {name: number for number, name in enumerate(names)},
+            1 + max((time for time, node in enumerate(order) if node.forward), default=-1),
+            sum(node.cost for node in order if node.forward),
+        )
+
+
+class Timeline:
+    """A plan for a schedule, with the memory that it takes."""
+
+    def __init__(self, schedule: Schedule, held_from: Mapping[Tensor, float] | None = None) -> None:
+        """Follow ``schedule``, recomputing what is missing when it is read.
+
+        A buffer in ``held_from`` is dropped after the forward pass, and so is each copy of it that is made before that
+        time. The first copy made at or after it stays until its last reader.
+        """
+        self.schedule = schedule
+        self.runs: list[Run] = []  # in order of time; removed runs stay, no longer alive
+        self.values: dict[Tensor, list[Value]] = {}  # each buffer's computations, in order of time
+        self.cost = 0.0
+        held_from = held_from or {}
+        held: dict[Tensor, Value] = {}
+        for time, node in enumerate(schedule.order):
+            if time == schedule.turn:
+                for buffer in held_from:
+                    held.pop(buffer, None)
+            if not (node.reads or node.makes):
+                continue
+            if all(buffer in held for buffer in node.reads):
+                reads = [held[buffer] for buffer in node.reads]
+            else:
+                reads = self._recompute(node, time, held, held_from)
+            for value in self._append(node, time, reads, False).makes:
+                held[value.buffer] = value
+                value.fetched = value.buffer in schedule.fetched
+        self.times = [run.time for run in self.runs]
+        self.memory = self._simulate()
+
+    def _append(self, node: Node, time: float, reads: list[Value], is_copy: bool) -> Run:
+        run = Run(node, time, reads, is_copy)
+        self.runs.append(run)
+        for value in reads:
+            value.readers.append(run)
+        for value in run.makes:
+            self.values.setdefault(value.buffer, []).append(value)
+        return run
+
+    def _recompute(
+        self, reader: Node, time: int, held: dict[Tensor, Value], held_from: Mapping[Tensor, float]
+    ) -> list[Value]:
+        missing: dict[Node, float] = {}
+        stack = list(reader.reads)
+        while stack:
+            buffer = stack.pop()
+            if buffer not in held and buffer.node not in missing:
+                missing[buffer.node] = self.values[buffer][0].run.time
+                stack += buffer.node.reads
+        fresh: dict[Tensor, Value] = {}
+        for number, node in enumerate(sorted(missing, key=missing.__getitem__), 1):
+            reads = [held.get(buffer) or fresh[buffer] for buffer in node.reads]
+            self.cost += node.cost
+            for value in self._append(node, time - 1 + number / (len(missing) + 1), reads, True).makes:
+                buffer = value.buffer
+                if buffer not in held:
+                    stays = time >= held_from[buffer] or len(self.values[buffer]) > _MOST_COPIES
+                    (held if stays or (buffer.tied and buffer in reader.reads) else fresh)[buffer] = value
+        return [held.get(buffer) or fresh[buffer] for buffer in reader.reads]
+
+    def _simulate(self) -> np.ndarray:
+        devices, count = self.schedule.devices, len(self.runs)
+        change = [[0] * (count + 2) for _ in devices]
+        slot = {time: number for number, time in enumerate(self.times)}
+        slot[inf] = count
+        for number, run in enumerate(self.runs):
+            if run.makes or run.node.scratch:
+                row = change[devices.get(run.node.device, 0)]
+                overhead = run.overhead()
+                row[number] += overhead
+                row[number + 1] -= overhead
+                for value in run.makes:
+                    row[number] += value.buffer.size
+                    row[slot[value.end] + 1] -= value.buffer.size
+        # One slot more than there are runs: the end of the step, when only the fetches are left.
+        return np.cumsum(np.array(change, dtype=np.int64), axis=1)[:, :-1]
+
+    @property
+    def peak(self) -> int:
+        """The most memory in use at any time, on the fullest device."""
+        return int(self.memory.max())
+
+    def peak_place(self) -> tuple[int, int]:
+        """Return the device and the slot of the peak."""
+        return divmod(int(self.memory.argmax()), self.memory.shape[1])
+
+    @property
+    def extra_compute(self) -> float:
+        """The cost of the copies, in forward passes."""
+        return max(self.cost, 0.0) / (self.schedule.forward_cost or 1.0)
+
+    def device(self, node: Node) -> int:
+        return self.schedule.devices.get(node.device, 0)
+
+    def slot(self, time: float) -> int:
+        return bisect_left(self.times, time)
+
+    def gap_before(self, run: Run) -> float:
+        """Return the span of time before ``run`` in which new copies can be put."""
+        return run.time - max(self.times[self.slot(run.time) - 1], ceil(run.time) - 1)
+
+    def copies(self) -> list[Run]:
+        return [run for run in self.runs if run.is_copy and run.alive]
+
+    def alive_at(self, time: float) -> list[Value]:
+        """Return the values that are in memory at ``time``."""
+        runs = self.runs[: self.slot(time) + 1]
+        return [value for run in runs if run.alive for value in run.makes if run.time <= time <= value.end]
+
+    def time_of(self, slot: int) -> float:
+        return self.times[slot] if slot < len(self.times) else len(self.schedule.order)
+
+
+def _stop_reading(value: Value, run: Run) -> None:
+    value.readers.remove(run)
+
+
+def _resume_reading(value: Value, run: Run) -> None:
+    insort(value.readers, run)
+
+
+class Move:
+    """A change to a timeline that is made, judged by the memory that results, and then kept or undone."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._ends: dict[Value, float | None] = {}  # before the move; None for a new value
+        self._overheads: dict[Run, int] = {}
+        self._undo: list[Callable[[], object]] = []
+        self.cost = 0.0
+
+    def copy(self, nodes: Sequence[Node], sources: dict[Tensor, Value], before: Run) -> list[Run]:
+        """Add copies of ``nodes`` just before the run ``before``. They read ``sources``, and add their values to it."""
+        timeline = self._timeline
+        slot, gap = timeline.slot(before.time), timeline.gap_before(before)
+        runs = [Run(node, before.time - gap * (1 - n / (len(nodes) + 1)), [], True) for n, node in enumerate(nodes, 1)]
+        # What is in memory between two runs is what the later one starts with.
+        between = timeline.memory[:, slot : slot + 1].copy()
+        between[timeline.device(before.node)] -= before.overhead() + sum(value.buffer.size for value in before.makes)
+        memory = timeline.memory
+        timeline.memory = np.hstack([memory[:, :slot], *[between] * len(runs), memory[:, slot:]])
+        timeline.runs[slot:slot], timeline.times[slot:slot] = runs, [run.time for run in runs]
+
+        def remove_slots() -> None:
+            timeline.memory = memory
+            del timeline.runs[slot : slot + len(runs)], timeline.times[slot : slot + len(runs)]
+
+        self._undo.append(remove_slots)
+        for run in runs:
+            self._overheads[run] = 0
+            self._set_alive(run, True)
+            for buffer in run.node.reads:
+                value = sources[buffer]
+                self._touch(value)
+                run.reads.append(value)
+                insort(value.readers, run)
+                self._undo.append(partial(_stop_reading, value, run))
+            for value in run.makes:
+                self._ends[value] = None
+                sources.setdefault(value.buffer, value)
+        return runs
+
+    def reroute(self, readers: Sequence[Run], old: Value, new: Value) -> None:
+        """Let ``readers`` read ``new`` in place of ``old``, and remove the copies that nothing reads any more."""
+        for reader in readers:
+            self._overheads.setdefault(reader, reader.overhead())
+        self._touch(old)
+        self._touch(new)
+        was = old.readers, new.readers
+        moved = set(readers)
+
+        def swap(source: Value, target: Value, lists: tuple[list[Run], list[Run]]) -> None:
+            old.readers, new.readers = lists
+            for reader in moved:
+                reader.reads[reader.reads.index(source)] = target
+
+        swap(old, new, ([run for run in old.readers if run not in moved], sorted([*new.readers, *readers])))
+        self._undo.append(lambda: swap(new, old, was))
+        unread = [old.run]
+        while unread:
+            run = unread.pop()
+            if run.is_copy and run.alive and not any(value.readers for value in run.makes):
+                self._overheads.setdefault(run, run.overhead())
+                for value in (*run.makes, *run.reads):
+                    self._touch(value)
+                self._set_alive(run, False)
+                for value in run.reads:
+                    value.readers.remove(run)
+                    self._undo.append(partial(_resume_reading, value, run))
+                    unread.append(value.run)
+
+    def _touch(self, value: Value) -> None:
+        """Note the state that changing the readers of ``value`` may alter."""
+        self._ends.setdefault(value, value.end)
+        # Only a last reader works in place, and a move takes at most a few readers off the end.
+        for reader in value.readers[-4:]:
+            if reader not in self._overheads:
+                self._overheads[reader] = reader.overhead()
+
+    def _set_alive(self, run: Run, alive: bool, undoable: bool = True) -> None:
+        run.alive = alive
+        self.cost += run.node.cost if alive else -run.node.cost
+        for value in run.makes:
+            computations = self._timeline.values[value.buffer]
+            if alive:
+                computations.insert(sum(other.run.time < run.time for other in computations), value)
+            else:
+                computations.remove(value)
+        if undoable:
+            self._undo.append(lambda: self._set_alive(run, not alive, False))
+
+    def settle(self, limit: float, must_lower: tuple[int, float] | None = None) -> bool:
+        """Keep the move if it takes no memory past ``limit`` and lowers that on a device at a time; else undo it."""
+        timeline = self._timeline
+        changes = self._changes()
+        kept = True
+        if changes:
+            first, last = min(change[1] for change in changes), max(change[2] for change in changes)
+            before = timeline.memory[:, first:last]
+            after = before.copy()
+            for device, start, stop, nbytes in changes:
+                after[device, start - first : stop - first] += nbytes
+            kept = after.max() <= limit or not ((after > limit) & (after > before)).any()
+        if must_lower is not None:
+            device, slot = must_lower[0], timeline.slot(must_lower[1])
+            kept = kept and sum(c[3] for c in changes if c[0] == device and c[1] <= slot < c[2]) < 0
+        if not kept:
+            for undo in reversed(self._undo):
+                undo()
+            return False
+        if changes:
+            before[:] = after
+        timeline.cost += self.cost
+        return True
+
+    def _changes(self) -> list[tuple[int, int, int, int]]:
+        """Return the change in memory as (device, first slot, slot after the last, bytes)."""
+        timeline, slot = self._timeline, self._timeline.slot
+        changes = []
+        for value, old_end in self._ends.items():
+            new_end = value.end if value.run.alive else None
+            if old_end != new_end and value.buffer.size:
+                start = slot(value.run.time)
+                old, new = (start if end is None else slot(end) + 1 for end in (old_end, new_end))
+                nbytes = value.buffer.size if new > old else -value.buffer.size
+                changes.append((timeline.device(value.buffer.node), min(old, new), max(old, new), nbytes))
+        for run, old in self._overheads.items():
+            new = run.overhead() if run.alive else 0
+            if new != old:
+                start = slot(run.time)
+                changes.append((timeline.device(run.node), start, start + 1, new - old))
+        return changes

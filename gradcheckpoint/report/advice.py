@@ -1,0 +1,76 @@
+"""Warnings about scopes that do not do what their author meant."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.graph import marks
+from gradcheckpoint.graph.view import View
+from gradcheckpoint.plan import keeps
+from gradcheckpoint.plan.scoped import match_scope, scope_name
+from gradcheckpoint.plan.timeline import Run, Timeline
+
+
+def check_patterns(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]]) -> None:
+    """Raise ``ConfigError`` for a pattern that matches no op."""
+    for pattern in patterns:
+        if any(match_scope(node.name, [pattern]) for node in view.nodes):
+            continue
+        if not any(match_scope(op.name, [pattern]) for op in graph.get_operations()):
+            common = Counter(node.name.rpartition("/")[0] or node.name for node in view.nodes if node.forward)
+            examples = ", ".join(repr(name) for name, _ in common.most_common(3))
+            raise ConfigError(
+                f"scopes={pattern.pattern!r} matches the start of no op's name. Names here start with {examples}"
+            )
+
+
+def idle_scopes(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]], required: bool) -> list[str]:
+    """Return a warning for the scopes that the loss does not need, and for there being none if one is ``required``."""
+    on_path = {node.scope for node in view.nodes if node.forward and node.scope}
+    off_path: dict[str, None] = {}
+    for op in graph.get_operations():
+        if op in view.by_op or not op.inputs:
+            continue
+        # With several losses in a graph, each has scopes of its own. Only one that hangs off this loss is suspect.
+        sources = (view.by_op.get(tensor.op) for tensor in op.inputs)
+        if not on_path or any(node and node.forward and any(t.buffers for t in node.outputs) for node in sources):
+            mark = marks.read(op, marks.SCOPE) or match_scope(op.name, patterns)
+            if mark and mark not in on_path:
+                off_path[scope_name(mark)] = None
+    if off_path:
+        names = ", ".join(list(off_path)[:5]) + (f" and {len(off_path) - 5} more" if len(off_path) > 5 else "")
+        return [f"scope {names} is not on the gradient's path, so it saves nothing"]
+    if required and not on_path:
+        return ['no scope lies on the gradient\'s path, so nothing is recomputed. Add scopes, or pass memory="auto"']
+    return []
+
+
+def bypassed_checkpoints(plan: Timeline) -> list[str]:
+    """Return a warning if one burst of copies runs past many checkpoints, as when an LSTM's ``c`` is not one."""
+    bursts: dict[float, list[Run]] = {}
+    for run in plan.copies():
+        bursts.setdefault(run.time // 1, []).append(run)
+    burst = max(bursts.values(), key=len, default=[])
+    spans = [plan.values[value.buffer][0] for run in burst for value in run.makes if value.buffer.is_float]
+    if not spans:
+        return []
+    sources = {value.buffer for run in burst for value in run.reads if not value.run.is_copy}
+    first = min(value.run.time for value in spans)
+    chosen = [b for b in sources if b.kept in (keeps.ASKED, keeps.EXCLUDED) and plan.values[b][0].run.time > first]
+    if len(chosen) < 3 or 2 * len(burst) < len(plan.copies()):
+        return []
+    checkpoint = sorted(chosen, key=lambda buffer: plan.values[buffer][0].run.time)[len(chosen) // 2]
+    time = plan.values[checkpoint][0].run.time
+    crossing = [value for value in spans if value.run.time < time < value.end]
+    if not crossing:
+        return []
+    culprit = max(crossing, key=lambda value: (value.buffer.size, value.run.time)).buffer
+    return [
+        f"{culprit.name} carries state past the checkpoint {checkpoint.name}, so {len(chosen)} segments are recomputed "
+        "at once and their tensors are still kept together. Make it a checkpoint too, or give each segment a scope"
+    ]
