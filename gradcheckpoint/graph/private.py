@@ -51,7 +51,7 @@ def attr_scope(graph: tf.Graph, name: str, text: str) -> contextlib.AbstractCont
 
 
 def create_op(
-    graph: tf.Graph, node_def: NodeDef, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation] = ()
+    graph: tf.Graph, node_def: Any, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation] = ()
 ) -> tf.Operation:
     """Add exactly this op. The public ways also apply the graph's open contexts, which in a cond adds Switch ops."""
     graph._check_not_finalized()

@@ -112,7 +112,7 @@ class _Reader:
             dtype = real.dtype
             if dtype not in self._dtypes:
                 base = dtype.base_dtype
-                self._dtypes[dtype] = base.name, base.size if base.is_numeric or base.is_bool else 0
+                self._dtypes[dtype] = base.name, 0 if base.name in ("string", "resource", "variant") else base.size
             node.outputs.append(Tensor(node, index, *self._dtypes[dtype], (), real=real if node.placed else None))
             known.append(self._shapes[real.op][real.value_index] if node.placed else private.static_shape(real))
         self.sizer.size(node, known)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Iterator
 from math import inf
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def prune(timeline: Timeline, limit: float, scoped: Collection[Tensor]) -> None:
         heapq.heapify(heap)
         removed = False
         while heap:
-            worth, *rest, run = heapq.heappop(heap)
+            worth, born, time, run = heapq.heappop(heap)
             if not run.alive:
                 continue
             pairs = _earlier_computations(timeline, run, scoped)
@@ -42,7 +43,7 @@ def prune(timeline: Timeline, limit: float, scoped: Collection[Tensor]) -> None:
                 continue
             cost, freed = _removed_with(run)
             if heap and _worth(run, cost) < -0.8 * worth and -heap[0][0] > _worth(run, cost):
-                heapq.heappush(heap, (-_worth(run, cost), *rest, run))  # type: ignore[arg-type]
+                heapq.heappush(heap, (-_worth(run, cost), born, time, run))
             elif _may_fit(timeline, run, pairs, limit + freed):
                 move = Move(timeline)
                 for value, earlier in pairs:
@@ -104,7 +105,7 @@ def shave(timeline: Timeline, limit: float, most_cost: float, moves: int, notabl
         peak, time = int(timeline.memory[device, slot]), timeline.time_of(slot)
         if peak <= limit:
             return
-        options = []
+        options: list[tuple[Any, ...]] = []
         for value in index.idle_at(device, time):
             readers = [reader for reader in value.readers if reader.time > time]
             recipe, sources, gain = _recipe(timeline, value, time, readers[0].time)
@@ -112,8 +113,8 @@ def shave(timeline: Timeline, limit: float, most_cost: float, moves: int, notabl
             if value.run.is_copy and len(readers) == len(value.readers):
                 cost -= value.run.node.cost  # the copy only moves
             if gain > 0 and timeline.cost + cost <= most_cost and timeline.gap_before(readers[0]) > _LEAST_GAP:
-                gain = min(gain, peak - limit)
-                options.append((cost / gain, -readers[0].time, len(options), value, readers, recipe, sources))
+                price = cost / min(gain, peak - limit)
+                options.append((price, -readers[0].time, len(options), value, readers, recipe, sources))
         for *_, value, readers, recipe, sources in sorted(options)[:8]:
             move = Move(timeline)
             runs = move.copy(recipe, sources, readers[0])
