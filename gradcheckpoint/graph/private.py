@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client import session
 from tensorflow.python.framework import c_api_util, op_callbacks, ops, tensor_util
-from tensorflow.python.ops import control_flow_ops, control_flow_util_v2, control_flow_v2_func_graphs, gradients_impl
+from tensorflow.python.ops import (
+    control_flow_ops,
+    control_flow_util,
+    control_flow_util_v2,
+    control_flow_v2_func_graphs,
+    gradients_impl,
+)
 
 NodeDef = tf.compat.v1.NodeDef
 AttrValue = tf.compat.v1.AttrValue
@@ -170,3 +176,31 @@ def replacing_gradients(replacement: Callable[..., Any]) -> Iterator[None]:
     finally:
         for home, function in zip(homes, before):
             home.gradients = function
+
+
+def is_compiled(op: tf.Operation) -> bool:
+    """Return whether XLA will compile ``op``, as part of a ``jit_compile=True`` function."""
+    in_context = control_flow_util.GetContainingXLAContext(context_of(op)) is not None
+    return in_context or control_flow_util.GraphOrParentsInXlaContext(op.graph)
+
+
+def enclosing_graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
+    """Yield ``graph``, if it is a function, and then the functions in whose traces it is made."""
+    while isinstance(graph, tf.__internal__.FuncGraph):
+        yield graph
+        graph = graph.outer_graph
+
+
+def takes_handles(graph: tf.Graph) -> bool:
+    """Return whether a function is passed a variable, which may then be known under two handles."""
+    return any(len(function._resource_tensor_inputs) for function in enclosing_graphs(graph))
+
+
+def drop_ops(function: Any, dropped: Mapping[tf.Operation, tf.Operation]) -> None:
+    """Leave unread ops out of a traced function that is not yet defined. Each value must run in place of its key.
+
+    A graph cannot lose an op, and a function runs every stateful op that ``get_operations`` lists.
+    """
+    listed = function.get_operations
+    function.get_operations = lambda: [op for op in listed() if op not in dropped]
+    function.control_outputs[:] = dict.fromkeys(dropped.get(op, op) for op in function.control_outputs)
