@@ -10,6 +10,7 @@ from gradcheckpoint.plan.keeps import why_kept
 from gradcheckpoint.plan.scoped import Scoped, scope_name
 from gradcheckpoint.plan.timeline import Timeline
 from gradcheckpoint.report.data import Entry, Report
+from gradcheckpoint.report.profile import build_profile, is_held
 
 
 def build_report(
@@ -22,10 +23,12 @@ def build_report(
         if times:
             reason = f"in scope {scope_name(buffer.node.scope)}" if buffer.node.scope else "dropped to save memory"
             recomputed.append((buffer, reason + (f", {times} times" if times > 1 else "")))
-        if buffer.node.forward and any(r.is_copy or not r.node.forward for r in original.readers):
+        if is_held(original):
             kept.append((buffer, reason_kept(buffer, scoped, is_planned)))
     assumed = f"an input; unknown sizes are taken as {ASSUMED_SIZE}, unless shapes= gives them"
     unknown = [(t, assumed) for t in view.assumed] + [(t, "its size cannot be inferred") for t in view.unknown]
+    plain = build_profile(before, lambda buffer: "the backward pass reads it")
+    planned = plain if after is before else build_profile(after, lambda buffer: reason_kept(buffer, scoped, is_planned))
     return Report(
         peak_before=before.peak,
         peak_after=after.peak,
@@ -33,6 +36,8 @@ def build_report(
         extra_compute=after.extra_compute,
         recomputed=_entries(recomputed),
         kept=_entries(kept),
+        before=plain,
+        after=planned,
         unknown_sizes=_entries(unknown),
         notes=tuple(notes),
     )

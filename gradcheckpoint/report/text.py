@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gradcheckpoint.report.grouping import by_name_scope, total
 from gradcheckpoint.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from gradcheckpoint.report.data import Entry, Report
+    from gradcheckpoint.report.data import Entry, Profile, Report
 
 _ROWS = 8
+_GROUPS = 6
+_GROUP_ROWS = 3
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def headline(report: Report) -> str:
@@ -24,22 +31,53 @@ def headline(report: Report) -> str:
 
 def render(report: Report) -> str:
     """Return the headline, and the largest tensors of each sort."""
-    lines = [headline(report)]
-    if len(report.peaks_by_device) > 1:
-        lines += [f"  {device}: {format_bytes(peak)}" for device, peak in report.peaks_by_device.items()]
-    for title, entries in (
-        ("recomputed", report.recomputed),
-        ("kept", report.kept),
-        ("of unknown size", report.unknown_sizes),
-    ):
-        if entries:
-            total = format_bytes(sum(entry.bytes for entry in entries))
-            lines += [f"{len(entries)} tensor{'s' * (len(entries) != 1)} {title}, {total}", *_rows(entries)]
+    lines = _top(report)
+    for title, entries in _sorts(report):
+        lines += [_tally(title, entries), *_rows(entries, _ROWS, "  ")]
     return "\n".join(lines + [f"note: {note}" for note in report.notes])
 
 
-def _rows(entries: Sequence[Entry]) -> list[str]:
-    rows = [f"  {format_bytes(e.bytes):>10}  {e.name} {list(e.shape)}: {e.reason}" for e in entries[:_ROWS]]
-    if len(entries) > _ROWS:
-        rows.append(f"  {format_bytes(sum(e.bytes for e in entries[_ROWS:])):>10}  in {len(entries) - _ROWS} more")
+def render_peaks(report: Report) -> str:
+    """Return the headline, and what is alive at each peak by name scope."""
+    lines = _top(report) + [_tally(title, entries) for title, entries in _sorts(report)]
+    if report.before == report.after:
+        lines += _at_peak("the peak", report.after)
+    else:
+        lines += _at_peak("the peak before", report.before) + _at_peak("the peak after", report.after)
+    if report.unknown_sizes:
+        lines += ["", "sizes that were assumed", *_rows(report.unknown_sizes, _ROWS, "")]
+    return "\n".join(lines + [""] * bool(report.notes) + [f"note: {note}" for note in report.notes])
+
+
+def _top(report: Report) -> list[str]:
+    devices = report.peaks_by_device if len(report.peaks_by_device) > 1 else {}
+    return [headline(report), *(f"  {device}: {format_bytes(peak)}" for device, peak in devices.items())]
+
+
+def _sorts(report: Report) -> list[tuple[str, Sequence[Entry]]]:
+    sorts = (("recomputed", report.recomputed), ("kept", report.kept), ("of unknown size", report.unknown_sizes))
+    return [(title, entries) for title, entries in sorts if entries]
+
+
+def _tally(title: str, entries: Sequence[Entry]) -> str:
+    return f"{counted(len(entries), 'tensor')} {title}, {format_bytes(total(entries))}"
+
+
+def _at_peak(title: str, profile: Profile) -> list[str]:
+    lines = ["", f"alive at {title}, while {profile.ops[profile.peak_at]} runs"]
+    groups = by_name_scope(profile.at_peak)
+    rows = max(_GROUP_ROWS, _ROWS // max(len(groups), 1))
+    for scope, entries in groups[:_GROUPS]:
+        lines.append(f"{format_bytes(total(entries)):>10}  {scope}, {counted(len(entries), 'tensor')}")
+        lines += _rows(entries, rows, "    ")
+    if rest := groups[_GROUPS:]:
+        size = format_bytes(sum(total(entries) for _, entries in rest))
+        lines.append(f"{size:>10}  in {counted(len(rest), 'more name scope')}")
+    return lines
+
+
+def _rows(entries: Sequence[Entry], most: int, indent: str) -> list[str]:
+    rows = [f"{indent}{format_bytes(e.bytes):>10}  {e.name} {list(e.shape)}: {e.reason}" for e in entries[:most]]
+    if len(entries) > most:
+        rows.append(f"{indent}{format_bytes(total(entries[most:])):>10}  in {len(entries) - most} more")
     return rows
