@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import walk
+from gradcheckpoint.graph import private, walk
 from gradcheckpoint.graph.facts import PASSES_ON, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 
@@ -47,6 +47,8 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
             reason = "reads a variable whose updates cannot be found"
         elif variable.op.graph.building_function and not view.closed:
             reason = "reads a variable inside a function that is still being traced"
+        elif view.closed and (variable.kind is not Kind.FEED or private.takes_handles(variable.op.graph)):
+            reason = "reads a variable that may be updated through another handle"
         updates = []
         for op in _writers(variable.op) if reason is None else ():
             phase = phases.of(op)

@@ -10,6 +10,7 @@ from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 from gradcheckpoint.plan.keeps import why_kept
 
+_REPLICA = re.compile(r"(?<![^/])replica_\d+/")  # tf.distribute puts it in the names of all replicas but the first
 _LONGEST_NOISE = 32  # ops; a longer elementwise chain on one variable is the model itself
 
 
@@ -28,8 +29,11 @@ def scope_name(mark: str) -> str:
 
 def match_scope(name: str, patterns: Sequence[re.Pattern[str]]) -> str | None:
     """Return the scope that the patterns give an op of this name. A nested match belongs to the outer one."""
-    matches = [match[0] for match in (pattern.match(name) for pattern in patterns) if match and match[0]]
-    return min(matches, key=len, default=None)
+    for replica, text in (("", name), ("".join(_REPLICA.findall(name)), _REPLICA.sub("", name))):
+        matches = [match[0] for match in (pattern.match(text) for pattern in patterns) if match and match[0]]
+        if matches:
+            return replica + min(matches, key=len)
+    return None
 
 
 def apply_patterns(view: View, patterns: Sequence[re.Pattern[str]]) -> None:
@@ -57,6 +61,11 @@ def all_but_kept(view: View) -> Scoped:
     return Scoped({buffer: None for node in view.nodes for buffer in node.makes if not why_kept(buffer)}, {})
 
 
+def _is_handle(feed: Node) -> bool:
+    """A function's variables are among its placeholders."""
+    return feed.outputs[0].dtype == "resource"
+
+
 def _weight_noise(view: View) -> Collection[Tensor]:
     """Return the tensors that are elementwise functions of one variable, random draws and scalars."""
     found: dict[Tensor, tuple[Node | None, int]] = {}  # its variable, and the length of the chain
@@ -65,7 +74,7 @@ def _weight_noise(view: View) -> Collection[Tensor]:
             continue
         if node.kind in (Kind.DRAW, Kind.NOISE):
             found.update(dict.fromkeys(node.outputs, (None, 0)))
-        elif node.kind in (Kind.VARIABLE, Kind.CONSTANT):
+        elif node.kind in (Kind.VARIABLE, Kind.CONSTANT) or (node.kind is Kind.FEED and _is_handle(node)):
             is_scalar = node.kind is Kind.CONSTANT and not node.outputs[0].shape
             found.update(dict.fromkeys(node.outputs, (None if is_scalar else node, 0)))
         elif node.alias or node.constant or node.kind in (Kind.READ, Kind.ELEMENTWISE, Kind.STEP):

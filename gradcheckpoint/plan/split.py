@@ -14,7 +14,8 @@ def split(view: View) -> None:
     for node in reversed(view.nodes):
         if node in data_ancestors:
             data_ancestors.update(tensor.node for tensor in node.inputs)
-    late = {goal for goal in view.goals if goal not in data_ancestors}
+    # In a finished function every assignment is a goal, and later reads wait for it.
+    late = set() if view.closed else {goal for goal in view.goals if goal not in data_ancestors}
     for node in view.nodes:
         if any(other in late for other in node.predecessors()):
             late.add(node)
