@@ -16,6 +16,11 @@ from gradcheckpoint.errors import (
 
 if TYPE_CHECKING:
     from gradcheckpoint.api import analyze, gradients, installed, rewrite
+    from gradcheckpoint.functional.context import get_recompute_context
+    from gradcheckpoint.functional.dropout import stateless_dropout
+    from gradcheckpoint.functional.recompute import recompute_grad
+    from gradcheckpoint.functional.scan import scan
+    from gradcheckpoint.functional.sequential import sequential
     from gradcheckpoint.report import Report
     from gradcheckpoint.scopes import exclude_scope, scope
 
@@ -31,10 +36,15 @@ __all__ = [
     "Report",
     "analyze",
     "exclude_scope",
+    "get_recompute_context",
     "gradients",
     "installed",
+    "recompute_grad",
     "rewrite",
+    "scan",
     "scope",
+    "sequential",
+    "stateless_dropout",
 ]
 
 # Loaded on first use, so that `gradcheckpoint --help` answers without TensorFlow.
@@ -46,6 +56,11 @@ _HOMES = {
     "installed": "api",
     "rewrite": "api",
     "scope": "scopes",
+    "get_recompute_context": "functional.context",
+    "recompute_grad": "functional.recompute",
+    "scan": "functional.scan",
+    "sequential": "functional.sequential",
+    "stateless_dropout": "functional.dropout",
 }
 
 

@@ -1,0 +1,89 @@
+"""Random numbers that a second trace of a function draws again."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.edit import replay
+from gradcheckpoint.functional.trace import move_readers
+from gradcheckpoint.graph import private, private_tape, walk
+
+
+def fresh_seed() -> tf.Tensor:
+    """A scalar int32 that differs in each run, repeats under ``tf.random.set_seed`` and shifts no other op's seed."""
+    seed = private_tape.global_seed()
+    # The raw op takes no number from the graph's sequence of seeds. With two zeros it seeds itself.
+    stream = 0 if seed is None else 1 if tf.executing_eagerly() else tf.compat.v1.get_default_graph().version + 1
+    return tf.raw_ops.RandomUniformInt(
+        shape=tf.constant([], tf.int32),
+        minval=tf.int32.min,
+        maxval=tf.int32.max,
+        seed=(seed or 0) % tf.int64.max,
+        seed2=stream << 32,
+        name="seed",
+    )
+
+
+class Draws:
+    """Swaps each stateful random op for its stateless twin while a function is traced.
+
+    The n-th op of a type gets a seed made of ``seed``, ``step`` and n. An op in a loop or in a ``tf.function`` of the
+    function's own is left alone: it may run many times, and one seed would give it the same numbers each time.
+    """
+
+    def __init__(self, seed: tf.Tensor, step: tf.Tensor | int = 0) -> None:
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._seed, self._step = seed, step
+        self._graph = tf.compat.v1.get_default_graph()
+        self._loop = private_tape.enclosing_loop(self._graph)
+        self._swaps: dict[tf.Operation, tuple[tf.Operation, tf.Tensor]] = {}  # twin: the draw and its shape
+        self._in_initializer = False
+
+    @contextlib.contextmanager
+    def swapping(self) -> Iterator[None]:
+        with private_tape.op_callback(self._swap), tf.variable_creator_scope(self._create_variable):
+            yield
+
+    def _swap(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
+        if op_type not in replay.TWINS or self._in_initializer or not self._runs_once(graph):
+            return outputs
+        salt = zlib.crc32(f"{op_type} {self.counts[op_type]}".encode()) >> 1
+        self.counts[op_type] += 1
+        draw = outputs[0].op
+        twin = replay.twin(draw, tf.stack([tf.bitwise.bitwise_xor(self._seed, salt), self._step]))
+        self._swaps[twin.op] = draw, inputs[0]
+        return [twin]
+
+    def _runs_once(self, graph: tf.Graph | None) -> bool:
+        while graph is not self._graph:
+            if graph is None or not private.is_branch(graph):
+                return False
+            graph = graph.outer_graph
+        return private_tape.enclosing_loop(graph) is self._loop
+
+    def _create_variable(self, next_creator: Callable[..., Any], **options: Any) -> Any:
+        """Leave initializers their own draws: they are no part of the step, and the second call makes none."""
+        value = options.get("initial_value")
+        if self._swaps and isinstance(value, tf.Tensor) and not private_tape.is_eager(value):
+            options["initial_value"] = self._undo_swaps_behind(value)
+        was_in_initializer, self._in_initializer = self._in_initializer, True
+        try:
+            return next_creator(**options)
+        finally:
+            self._in_initializer = was_in_initializer
+
+    def _undo_swaps_behind(self, value: tf.Tensor) -> tf.Tensor:
+        for twin in walk.ancestors([value.op]).keys() & self._swaps.keys():
+            draw, shape = self._swaps.pop(twin)
+            self.counts[draw.type] -= 1
+            private.set_input(draw, 0, shape)
+            move_readers(twin.outputs[0], draw.outputs[0], twin.outputs[0].consumers())
+            if value.op is twin:
+                value = draw.outputs[0]
+        return value

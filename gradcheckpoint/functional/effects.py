@@ -1,0 +1,94 @@
+"""Which ops can run a second time without anyone noticing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.functional.call import Call
+from gradcheckpoint.graph import private_tape
+
+# Stateful in name, but safe to run again.
+_REPEATABLE = re.compile(
+    "|".join(
+        [
+            # On variables, whose values the second call is given back.
+            r"\w*VariableOp|VarHandleOp|VarIsInitializedOp|VariableShape|VariableV2|DisableCopyOnRead",
+            r"Resource(Gather|Scatter|StridedSlice|Apply|SparseApply)\w*",
+            r"Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial)\w*",
+            # Reads and checks.
+            r"LookupTable(Find|Size)(V2)?|Assert|CheckNumerics(V2)?",
+            # State that lives for one call.
+            r"TensorArray\w*|Stack(Push|Pop|Close)?V2|(Destroy)?TemporaryVariable",
+            # Every replica repeats these, in the same order.
+            r"Collective\w*|NcclAllReduce",
+            # Judged by their bodies.
+            r"If|Case|While|StatefulPartitionedCall",
+        ]
+    )
+)
+_RANDOM = re.compile(r"Random\w*|\w*TruncatedNormal|Multinomial|\w*CandidateSampler")
+
+
+def is_repeatable(op_type: str) -> bool:
+    return not private_tape.is_stateful(op_type) or _REPEATABLE.fullmatch(op_type) is not None
+
+
+def is_draw(op_type: str) -> bool:
+    """Whether ops of this type make random numbers, from a seed or not."""
+    return _RANDOM.fullmatch(op_type.removeprefix("Stateless").removesuffix("V2")) is not None
+
+
+def called_functions(node: Any) -> Iterator[str]:
+    """The names of the functions that a ``NodeDef`` may call. Its type is one of them if no op has that name."""
+    if node.op.startswith("_"):
+        yield node.op
+    for value in node.attr.values():
+        if value.HasField("func"):
+            yield value.func.name
+        yield from (function.name for function in value.list.func)
+
+
+def unrepeatable_in(names: list[str], graph: tf.Graph | None) -> str | None:
+    """The type of an op that must not run again, in the named functions or in those that they call."""
+    pending, seen = list(names), set(names)
+    while pending:
+        definition = private_tape.function_definition(pending.pop(), graph)
+        if definition is None:
+            continue
+        live = _live_nodes(definition)
+        for node in definition.node_def:
+            if not is_repeatable(node.op) and (node.name in live or not is_draw(node.op)):
+                return str(node.op)
+            called = set(called_functions(node)) - seen
+            seen |= called
+            pending.extend(called)
+    return None
+
+
+def _live_nodes(definition: Any) -> set[str]:
+    """The names of the nodes that the results and side effects of a ``FunctionDef`` need."""
+    inputs = {node.name: node.input for node in definition.node_def}
+    pending, live = [*definition.ret.values(), *definition.control_ret.values()], set()
+    while pending:
+        name = pending.pop().lstrip("^").partition(":")[0]
+        if name not in live:
+            live.add(name)
+            pending.extend(inputs.get(name, ()))
+    return live
+
+
+def refusal(call: Call, op_type: str, where: str) -> Exception:
+    if is_draw(op_type):
+        return call.refusal(
+            f"the stateful random op {op_type} {where} would draw other numbers the second time",
+            "Use gradcheckpoint.stateless_dropout or tf.random.stateless_* with get_recompute_context().seed, or a "
+            "tf.random.Generator, or draw outside the function and pass the result in.",
+        )
+    return call.refusal(
+        f"the stateful op {op_type} {where} would run a second time",
+        "Move it out of the function, or put it under `if not get_recompute_context().is_recomputing:`.",
+    )

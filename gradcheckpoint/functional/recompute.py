@@ -1,0 +1,86 @@
+"""``recompute_grad``: keep a function's inputs for the backward pass, and nothing that it computes."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.functional import context, eager, second_call
+from gradcheckpoint.functional.call import Call, map_leaves, substitute
+from gradcheckpoint.functional.draws import fresh_seed
+from gradcheckpoint.functional.first_call import trace_first
+from gradcheckpoint.functional.link import link
+from gradcheckpoint.graph import private_tape
+
+# Keeps the seeds of nested calls apart from the numbers that a function draws from [seed, small number].
+_NESTED = 1 << 30
+
+
+@private_tape.hide_from_autograph
+def recompute_grad(f: Callable[..., Any], seed: Any = None) -> Callable[..., Any]:
+    """Wrap ``f`` so that the backward pass calls it again in place of keeping its intermediate tensors.
+
+    The result has the values and gradients of ``f``, under ``tf.gradients`` and under a ``GradientTape``. What cannot
+    be repeated faithfully raises ``GradientError`` when the gradient is taken.
+
+    Args:
+        f: A function of any arguments that returns a nested structure. It may close over tensors and variables, and
+            make variables on its first call.
+        seed: The scalar integer that ``get_recompute_context().seed`` gives inside ``f``. By default each call gets a
+            new one in each step.
+    """
+    if not callable(f):
+        raise ConfigError(f"recompute_grad takes a function, not {type(f).__name__}.")
+    _check_seed(seed)
+
+    @private_tape.hide_from_autograph
+    @functools.wraps(f, updated=())
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        name = getattr(f, "__qualname__", type(f).__name__)
+        arguments = map_leaves(lambda value: value, (args, kwargs))  # The caller may go on to change its lists.
+        return run(Call(private_tape.with_callers_autograph(f), name, arguments), seed)
+
+    return recomputed
+
+
+def run(call: Call, seed: Any = None) -> Any:
+    """Make ``call`` now, and again for its gradient."""
+    seed = _next_seed() if seed is None else tf.cast(seed, tf.int32)
+    if tf.executing_eagerly():
+        return eager.run(call, seed)
+
+    result, first = trace_first(call, seed)
+    linked = first.linked
+    if not linked:
+        return result
+
+    def backward(upstream: list[Any], watched: list[bool] | None) -> list[Any]:
+        wanted = [number for index, number in enumerate(linked) if watched is None or watched[index]]
+        found = second_call.gradients(first, upstream, wanted, by_tape=watched is not None)
+        return [found.get(number) for number in linked]
+
+    return substitute(result, first.results, link(first.results, [first.sources[n].tensor for n in linked], backward))
+
+
+def _next_seed() -> tf.Tensor:
+    parent = context.get_recompute_context()
+    if parent is None or not context.runs_once_in(parent):
+        return fresh_seed()
+    key = tf.stack([parent.seed, _NESTED + context.next_child(parent)])
+    return tf.random.stateless_uniform([], key, minval=None, maxval=None, dtype=tf.int32)
+
+
+def _check_seed(seed: Any) -> None:
+    if seed is None:
+        return
+    if tf.is_tensor(seed):
+        if tf.as_dtype(seed.dtype).is_integer and seed.shape.is_compatible_with([]):
+            return
+    elif isinstance(seed, numbers.Integral) and not isinstance(seed, bool) and tf.int32.min <= seed <= tf.int32.max:
+        return
+    raise ConfigError(f"seed must be None or one integer that fits an int32, not {seed!r}.")

@@ -1,0 +1,179 @@
+"""``scan``: a loop whose gradient needs memory for about twice the square root of its length.
+
+An outer loop runs over segments, and keeps only the carry at the start of each. Its body is an inner loop over the
+steps of one segment, under ``recompute_grad``. So the backward pass holds ``length / segment`` carries and the
+intermediates of ``segment`` steps, and costs one more forward pass.
+
+Every segment is a window of the same size on ``xs``, as XLA needs. Where that size does not divide the length, the
+first window overlaps the second, and stops early. The loops are functional even where control flow v2 is off, as the
+gradient of a Switch/Merge loop cannot carry a tensor list.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.functional import recompute
+from gradcheckpoint.functional.call import Call
+from gradcheckpoint.functional.draws import Draws, fresh_seed
+from gradcheckpoint.functional.windows import Windows, new_list, stack
+from gradcheckpoint.graph import private_tape
+
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+@private_tape.hide_from_autograph
+def scan(step: Step, init: Any, xs: Any, *, segment: int | None = None) -> tuple[Any, Any]:
+    """Run ``carry, y = step(carry, x)`` for each ``x`` along the first axis of ``xs``, in little memory.
+
+    Args:
+        step: Traced, not run step by step. It may close over tensors and variables, and use dropout.
+        init: The first carry, a nested structure of tensors. Every later one has its structure, dtypes and shapes.
+        xs: A nested structure of tensors of one length, which need not be known until run time.
+        segment: How many steps are recomputed at a time. By default, the square root of the length.
+
+    Returns:
+        The last carry, and the ``y`` of every step, stacked. A ``None`` in a carry, ``x`` or ``y`` stays ``None``.
+    """
+    if not callable(step):
+        raise ConfigError(f"scan takes a function step(carry, x) first, not {type(step).__name__}.")
+    if segment is not None and (not isinstance(segment, numbers.Integral) or isinstance(segment, bool) or segment < 1):
+        raise ConfigError(f"segment must be None or a whole number of steps above 0, not {segment!r}.")
+    name = getattr(step, "__qualname__", type(step).__name__)
+    carry, sequences, seed = _tensors(init), _tensors(xs), fresh_seed()
+    _check_lengths(sequences)
+
+    if tf.executing_eagerly():
+        step = tf.__internal__.autograph.tf_convert(step, tf.__internal__.autograph.control_status_ctx())
+    else:
+        step = private_tape.with_callers_autograph(step)
+
+    def loop(carry: list[tf.Tensor], sequences: list[tf.Tensor], seed: tf.Tensor) -> tuple[Any, Any]:
+        with tf.name_scope("scan"):
+            return _scan(_FlatStep(step, name, init, xs), carry, sequences, seed, segment)
+
+    return (tf.function(loop, autograph=False) if tf.executing_eagerly() else loop)(carry, sequences, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class _FlatStep:
+    """The user's step, on flat lists of tensors."""
+
+    step: Step
+    name: str
+    init: Any
+    xs: Any
+
+    def __call__(self, carry: Sequence[tf.Tensor], x: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
+        result = self.step(_pack(self.init, carry), _pack(self.xs, x))
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise ConfigError(f"{self.name} must return a pair (carry, y), with None for no y, not {result!r}.")
+        try:
+            tf.nest.assert_same_structure(self.init, result[0], check_types=False)
+        except ValueError as error:
+            raise ConfigError(f"{self.name} must return a carry with the structure of init. {error}") from None
+        new = _tensors(result[0])
+        if len(new) != len(carry):
+            raise ConfigError(f"{self.name} must return a carry that is None exactly where init is.")
+        for before, after in zip(carry, new):
+            if after.dtype != before.dtype or not after.shape.is_compatible_with(before.shape):
+                raise ConfigError(
+                    f"{self.name} turned a carry of {before.dtype.name} {before.shape} into one of "
+                    f"{after.dtype.name} {after.shape}. Give init the dtype and shape that the step returns."
+                )
+        return [_with_shape(after, before.shape) for before, after in zip(carry, new)], result[1]
+
+    def probe(self, carry: Sequence[tf.Tensor], sequences: Sequence[tf.Tensor]) -> Any:
+        """The ``TensorSpec`` of each ``y``, from a trace that never runs. It also makes the step's variables."""
+        with private_tape.FuncGraph("probe").as_default():
+            _, y = self(
+                [tf.compat.v1.placeholder(value.dtype, value.shape) for value in carry],
+                [tf.compat.v1.placeholder(value.dtype, value.shape[1:]) for value in sequences],
+            )
+            return _pack(y, [tf.TensorSpec(value.shape, value.dtype) for value in _tensors(y)])
+
+
+def _scan(
+    step: _FlatStep, carry: list[tf.Tensor], sequences: list[tf.Tensor], seed: tf.Tensor, segment: int | None
+) -> tuple[Any, Any]:
+    y_structure = step.probe(carry, sequences)
+    y_specs = [spec for spec in tf.nest.flatten(y_structure) if spec is not None]
+    windows = Windows.over(sequences, segment)
+    x_specs = [tf.TensorSpec(value.shape[1:], value.dtype) for value in sequences]
+    x_lists = [windows.split(value) for value in sequences]
+
+    def run_segment(carry: list[tf.Tensor], xs: list[tf.Tensor], number: tf.Tensor, seed: tf.Tensor) -> Any:
+        rows = [tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.shape(x)[1:]) for x in xs]
+        start, steps = windows.start(number), windows.steps(number)
+
+        def one_step(index: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
+            with Draws(seed, start + index).swapping():
+                carry, y = step(carry, [_item(row, index, spec) for row, spec in zip(rows, x_specs)])
+            return index + 1, carry, _set_items(ys, index, _tensors(y))
+
+        ys = [new_list(spec, windows.size) for spec in y_specs]
+        _, carry, ys = _loop(one_step, steps, windows.size, carry, ys)
+        return carry, [stack(y, spec, windows.size) for y, spec in zip(ys, y_specs)]
+
+    def one_segment(number: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
+        xs = [_item(x, number, windows.spec(spec)) for x, spec in zip(x_lists, x_specs)]
+        carry, y = recompute.run(Call(run_segment, step.name, ((carry, xs, number, seed), {}), waits=False), seed)
+        return number + 1, carry, _set_items(ys, number, y)
+
+    ys = [new_list(windows.spec(spec), windows.count) for spec in y_specs]
+    _, carry, ys = _loop(one_segment, windows.count, windows.count, carry, ys)
+    return _pack(step.init, carry), _pack(y_structure, [windows.join(y, spec) for y, spec in zip(ys, y_specs)])
+
+
+def _loop(body: Callable[..., Any], count: Any, bound: Any, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
+    # XLA sizes the stacks of a loop's gradient by its bound. Elsewhere a bound is only more work for each step.
+    is_compiled = private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
+    return private_tape.functional_while_loop(
+        lambda index, *_: index < count,
+        body,
+        [tf.constant(0), carry, ys],
+        parallel_iterations=1,
+        maximum_iterations=bound if is_compiled else None,
+    )
+
+
+def _item(items: tf.Tensor, index: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    item = tf.raw_ops.TensorListGetItem(input_handle=items, index=index, element_shape=-1, element_dtype=spec.dtype)
+    item.set_shape(spec.shape)
+    return item
+
+
+def _set_items(lists: Sequence[tf.Tensor], index: tf.Tensor, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tf.raw_ops.TensorListSetItem(input_handle=items, index=index, item=y) for items, y in zip(lists, values)]
+
+
+def _with_shape(tensor: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
+    return tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
+
+
+def _tensors(structure: Any) -> list[tf.Tensor]:
+    return [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+def _pack(structure: Any, values: Sequence[Any]) -> Any:
+    remaining = iter(values)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), structure)
+
+
+def _check_lengths(sequences: Sequence[tf.Tensor]) -> None:
+    if not sequences:
+        raise ConfigError("xs holds no tensor, so the loop has no length. For n steps with no input, pass tf.range(n).")
+    shapes = ", ".join(str(value.shape) for value in sequences)
+    if any(not value.shape.rank for value in sequences):
+        raise ConfigError(
+            f"Every tensor in xs needs a known rank of at least 1, but the shapes are {shapes}. "
+            "A Python list is a structure of several tensors: convert it with tf.constant."
+        )
+    if len({value.shape[0] for value in sequences} - {None}) > 1:
+        raise ConfigError(f"The tensors in xs must have the same length along their first axis: {shapes}.")

@@ -1,0 +1,243 @@
+"""TensorFlow's private API for tapes and for tracing, as ``gradcheckpoint.functional`` needs it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.eager import backprop_util, context, record, tape
+from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, op_def_registry
+from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, variable_scope, while_v2
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Tapes.
+
+VariableWatcher = record.VariableWatcher
+any_tape_records = record.could_possibly_record
+is_differentiable = backprop_util.IsTrainable
+record_operation = record.record_operation
+stop_recording = record.stop_recording
+eager_mode = context.eager_mode
+watch_variable = tape.variable_accessed
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a ``GradientTape`` that is recording would track an op that reads ``tensor``."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def serial(item: tf.Operation | tf.Tensor) -> int:
+    """A number that grows with each op of a graph, or with each eager tensor."""
+    return int(item._id)
+
+
+# Tracing.
+
+FuncGraph = tf.__internal__.FuncGraph
+copy_handle_data = handle_data_util.copy_handle_data
+
+
+@contextlib.contextmanager
+def op_callback(callback: Callable[..., Any]) -> Iterator[None]:
+    """Call ``callback``, and no other, after each op that this thread runs or adds to a graph.
+
+    TensorFlow takes the last callback's answer even when it is ``None``, so the others have to step aside.
+    """
+    others = list(context.context().op_callbacks)
+    for other in others:
+        op_callbacks.remove_op_callback(other)
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+        for other in others:
+            op_callbacks.add_op_callback(other)
+
+
+def hide_from_autograph(function: F) -> F:
+    """Keep AutoGraph from converting ``function``, without turning it off for what ``function`` calls."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def with_callers_autograph(function: F) -> F:
+    """``function``, converted by AutoGraph if a direct call from here would be, whenever it is called."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
+
+
+def variable_scope_counts() -> dict[str, int]:
+    """The live table from which ``variable_scope(None, default_name)`` numbers its names."""
+    return variable_scope.get_variable_scope_store().variable_scopes_count
+
+
+def eager_device() -> str:
+    return context.context().device_name
+
+
+def global_seed() -> int | None:
+    return context.global_seed() if tf.executing_eagerly() else tf.compat.v1.get_default_graph().seed
+
+
+# Ops that were just made, and that no session has run yet.
+
+
+def set_gradient(op: tf.Operation, function: Callable[..., Any]) -> None:
+    """Give one op its own gradient. Unlike a registered one, it is freed with the graph and is not saved with it."""
+    op._gradient_function = function
+
+
+def mark_read_only(op: tf.Operation) -> None:
+    """Tell ``tf.function`` that ``op`` does not write to the resources that it takes."""
+    indices = [index for index, tensor in enumerate(op.inputs) if tensor.dtype == tf.resource]
+    if indices:
+        value = tf.compat.v1.AttrValue(list=tf.compat.v1.AttrValue.ListValue(i=indices))
+        op._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, value)
+
+
+# Control flow and XLA.
+
+functional_while_loop = while_v2.while_loop
+optimization_barrier = gen_xla_ops.xla_optimization_barrier
+compiles_with_xla = control_flow_util.GraphOrParentsInXlaContext
+
+
+def current_context(graph: tf.Graph) -> Any:
+    """The Switch/Merge ``cond`` or loop that ``graph`` is building, or ``None``."""
+    return graph._get_control_flow_context()
+
+
+def enclosing_loop(graph: tf.Graph) -> Any:
+    """The innermost Switch/Merge loop that ``graph`` is building, or ``None``."""
+    return control_flow_util.GetContainingWhileContext(current_context(graph))
+
+
+@contextlib.contextmanager
+def as_ordinary_loop(graph: tf.Graph) -> Iterator[None]:
+    """In the gradient of a Switch/Merge loop, TensorFlow takes every cond for one of the forward loop's. Stop that."""
+    loop = enclosing_loop(graph)
+    if loop is None:
+        yield
+        return
+    state, loop._grad_state = loop._grad_state, None
+    try:
+        yield
+    finally:
+        loop._grad_state = state
+
+
+def orders_side_effects(graph: tf.Graph) -> bool:
+    """Whether ``graph`` will run its stateful ops in the order in which they are made, as a ``tf.function`` does."""
+    return bool(getattr(graph, "_add_control_dependencies", False))
+
+
+OUTER_CAPTURE = "outer_capture"
+
+
+def adopt_outer_captures(graph: tf.Graph) -> None:
+    """Mend the gradient of a functional loop or cond after it has captured tensors past its forward graph.
+
+    Neither can take an eager tensor, and a cond cannot take one tensor both directly and from its forward graph. An
+    alias in the graph around them is neither.
+    """
+    while hasattr(graph, "_forward_graph"):
+        outer, inner = list(graph.external_captures), list(graph.internal_captures)
+        for index, tensor in enumerate(outer):
+            is_loop = hasattr(graph, "internal_capture_to_output")
+            if is_eager(tensor) or not (
+                is_loop or tensor.graph is graph._forward_graph or OUTER_CAPTURE in tensor.name
+            ):
+                with graph.outer_graph.as_default():
+                    outer[index] = tf.identity(tensor, name=OUTER_CAPTURE)
+                mark_read_only(outer[index].op)
+                if is_loop:
+                    graph.internal_capture_to_output[inner[index]._id] = inner[index]
+        graph.function_captures.reset_captures(outer, inner)
+        graph = graph.outer_graph
+
+
+# State.
+
+
+def is_stateful(op_type: str) -> bool:
+    definition = op_def_registry.get(op_type)
+    return definition is not None and definition.is_stateful
+
+
+def may_write(op: tf.Operation, handle: tf.Tensor) -> bool:
+    return handle in auto_control_deps_utils.get_read_write_resource_inputs(op)[1]
+
+
+def is_reference(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype._is_ref_dtype)
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
+    """The shape and dtype of the variable behind ``handle``, or ``None`` for another kind of resource."""
+    data = handle._handle_data if is_eager(handle) else handle_data_util.get_resource_handle_data(handle)
+    if data is None or not data.is_set or not data.shape_and_type:
+        return None
+    return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
+
+
+class _NotedHandle(threading.local):
+    """Stands in for the attribute ``_handle`` of every variable, and tells this thread's listener who is asked for."""
+
+    listener: Callable[[tf.Tensor], None] | None = None
+
+    def __get__(self, variable: Any, owner: type | None = None) -> Any:
+        if variable is None or "_handle" not in vars(variable):
+            raise AttributeError("_handle")
+        if self.listener is not None:
+            self.listener(vars(variable)["_handle"])
+        return vars(variable)["_handle"]
+
+    def __set__(self, variable: Any, handle: tf.Tensor) -> None:
+        vars(variable)["_handle"] = handle
+
+
+_noted_handle = _NotedHandle()
+_listeners_lock = threading.Lock()
+_listeners: list[None] = []
+
+
+@contextlib.contextmanager
+def noting_handles(listener: Callable[[tf.Tensor], None]) -> Iterator[None]:
+    """Tell ``listener`` of each variable that this thread uses. An eager ``x * v`` reads ``v`` past any callback."""
+    with _listeners_lock:
+        _listeners.append(None)
+        resource_variable_ops.BaseResourceVariable._handle = _noted_handle
+    before, _noted_handle.listener = _noted_handle.listener, listener
+    try:
+        yield
+    finally:
+        _noted_handle.listener = before
+        with _listeners_lock:
+            _listeners.pop()
+            if not _listeners:
+                del resource_variable_ops.BaseResourceVariable._handle
+
+
+def anonymous_variable(spec: tf.TensorSpec) -> tf.Tensor:
+    """The handle of a variable that each run makes anew and frees."""
+    return tf.raw_ops.VarHandleOp(dtype=spec.dtype, shape=spec.shape, shared_name=context.anonymous_name())
+
+
+def is_eager(value: object) -> bool:
+    return isinstance(value, tf.__internal__.EagerTensor)
+
+
+def function_definition(name: str, graph: tf.Graph | None) -> Any:
+    """The ``FunctionDef`` called ``name``, or ``None`` if there is none."""
+    while graph is not None:
+        function = graph._get_function(name)
+        if function is not None:
+            return function.cached_definition
+        graph = getattr(graph, "outer_graph", None)
+    return context.get_function_def(name) if context.context().has_function(name) else None
