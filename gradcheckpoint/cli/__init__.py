@@ -15,11 +15,14 @@ from typing import Any, NoReturn
 
 import gradcheckpoint
 from gradcheckpoint import measure
-from gradcheckpoint.cli import compare
+from gradcheckpoint.cli import check, compare, inspect, rewrite
 from gradcheckpoint.errors import CheckpointError, CheckpointWarning
 
 COMMANDS = {
     "compare": compare,
+    "inspect": inspect,
+    "check": check,
+    "rewrite": rewrite,
 }
 
 BAD_INPUT = 2

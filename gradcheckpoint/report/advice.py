@@ -16,6 +16,12 @@ from gradcheckpoint.plan.scoped import match_scope, scope_name
 from gradcheckpoint.plan.timeline import Run, Timeline
 
 
+def scope_label(mark: str) -> str:
+    """Return a scope's name or, if it has none, its number."""
+    name = scope_name(mark)
+    return mark[len(name) :] if name == "scope" and mark != name else name
+
+
 def check_patterns(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]]) -> None:
     """Raise ``ConfigError`` for a pattern that matches no op."""
     for pattern in patterns:

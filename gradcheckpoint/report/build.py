@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from gradcheckpoint.graph.shapes import ASSUMED_SIZE
 from gradcheckpoint.graph.view import Tensor, View
 from gradcheckpoint.plan.keeps import why_kept
-from gradcheckpoint.plan.scoped import Scoped, scope_name
+from gradcheckpoint.plan.scoped import Scoped
 from gradcheckpoint.plan.timeline import Timeline
+from gradcheckpoint.report.advice import scope_label
 from gradcheckpoint.report.data import Entry, Report
 from gradcheckpoint.report.profile import build_profile, is_held
 
@@ -21,7 +22,7 @@ def build_report(
     for buffer, (original, *copies) in after.values.items():
         times = sum(bool(copy.readers) for copy in copies)
         if times:
-            reason = f"in scope {scope_name(buffer.node.scope)}" if buffer.node.scope else "dropped to save memory"
+            reason = f"in scope {scope_label(buffer.node.scope)}" if buffer.node.scope else "dropped to save memory"
             recomputed.append((buffer, reason + (f", {times} times" if times > 1 else "")))
         if is_held(original):
             kept.append((buffer, reason_kept(buffer, scoped, is_planned)))
@@ -47,7 +48,7 @@ def reason_kept(buffer: Tensor, scoped: Scoped, is_planned: bool) -> str:
     """Return why the forward pass's own computation of ``buffer`` is held for the backward pass."""
     reason = why_kept(buffer)
     if reason is None and buffer in scoped.checkpoints:
-        reason = f"a checkpoint, read by scope {scope_name(scoped.checkpoints[buffer])}"
+        reason = f"a checkpoint, read by scope {scope_label(scoped.checkpoints[buffer])}"
     return reason or (
         "a checkpoint, or cheaper to hold than to recompute" if is_planned else "made outside every scope"
     )

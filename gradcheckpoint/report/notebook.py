@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _GROUPS = 10
 _ROWS = 5
+_BAR = "display:inline-block;height:1em;vertical-align:middle"
 
 
 def render(report: Report) -> str:
@@ -21,7 +22,7 @@ def render(report: Report) -> str:
     highest = max(report.peak_before, report.peak_after, 1)
     parts = [f"<p><b>{escape(text.headline(report))}</b></p>"]
     for label, peak, colour in (("before", report.peak_before, "#8a94a3"), ("after", report.peak_after, "#2a78d6")):
-        bar = f"display:inline-block;height:1em;vertical-align:middle;background:{colour};width:{60 * peak / highest:.1f}%"
+        bar = f"{_BAR};background:{colour};width:{60 * peak / highest:.1f}%"
         parts.append(f'<div><span style="{bar}"></span> {format_bytes(peak)} {label}</div>')
     parts += [f"<p>Note: {escape(note)}</p>" for note in report.notes]
     parts += [_at_peak("before", report.before, ""), _at_peak("after", report.after, " open")]

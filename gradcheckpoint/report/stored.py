@@ -24,6 +24,15 @@ def dumps(report: Report) -> str:
     return "{\n" + ",\n".join(lines) + "\n}"
 
 
+def is_report(text: bytes) -> bool:
+    """Return whether this JSON calls itself a report."""
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(stored, dict) and stored.get("format") == FORMAT
+
+
 def loads(text: str | bytes) -> Report:
     """Return the stored report, or raise ``ConfigError``. Fields that a later release added are skipped."""
     try:
