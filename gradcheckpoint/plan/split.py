@@ -60,8 +60,13 @@ def _adopt_side_work(view: View) -> None:
         and not any(node in gradients or node.kind in (Kind.HEAVY, Kind.LOOP) for node in members)
         for node in members
     }
+
+    def is_early(other: Node) -> bool:
+        # A step counter may wait for the updates only through the control inputs of its constant.
+        return other.forward or (other not in leader and all(control.forward for control in other.controls))
+
     for node in view.nodes:
-        if node in side and all(other.forward or other not in leader for other in node.predecessors()):
+        if node in side and all(map(is_early, node.predecessors())):
             node.forward = True
             for other in node.predecessors():
                 other.forward = True
