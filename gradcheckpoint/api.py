@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from gradcheckpoint import finished
 from gradcheckpoint import options as options_module
 from gradcheckpoint.engine import Analysis, Request, analyze_request
 from gradcheckpoint.errors import CheckpointWarning, ConfigError
-from gradcheckpoint.graph import differentiate, names, private
+from gradcheckpoint.graph import differentiate, names, private, private_trace
+from gradcheckpoint.graph.private_tape import hide_from_autograph
 from gradcheckpoint.graph.read import InsideLoopError
 from gradcheckpoint.options import Options, parse_options
 from gradcheckpoint.report import Report
@@ -21,13 +23,14 @@ from gradcheckpoint.report import Report
 _PLAIN_SIGNATURE = inspect.signature(private.plain_gradients)
 
 
+@hide_from_autograph
 def rewrite(
     loss: Any, targets: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None
 ) -> Report:
     """Edit the graph in place, so that ``targets`` recompute activations instead of keeping them.
 
     Call it before a session first runs the graph: a session ignores later edits. After an error the graph computes
-    what it did before.
+    what it did before. Inside a ``tf.function``, the whole step is rewritten when its trace ends.
 
     Args:
         loss: The tensor that was differentiated, or a list of them.
@@ -38,11 +41,16 @@ def rewrite(
         shapes: Sizes for unknown dimensions, keyed by tensor or name. They steer the plan only.
         keep: Tensors that are never recomputed, such as a state that will be fed.
     """
-    analysis = _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep)))
-    analysis.apply()
+    request = _request(loss, targets, parse_options(memory, scopes, shapes, keep))
+    analysis = _analyze(request)
+    if private_trace.is_being_traced(analysis.graph):
+        _rewrite_later(request, _ignore, warns=False)
+    else:
+        analysis.apply()
     return analysis.report
 
 
+@hide_from_autograph
 def analyze(
     loss: Any, targets: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None
 ) -> Report:
@@ -50,20 +58,22 @@ def analyze(
     return _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep))).report
 
 
+@hide_from_autograph
 def gradients(ys: Any, xs: Any, grad_ys: Any = None, *arguments: Any, **options: Any) -> list[Any]:
     """Return what ``tf.gradients`` does, computed in less memory.
 
     Takes every argument of ``tf.gradients``, and the options of ``rewrite``.
     """
     own = parse_options(**{name: options.pop(name) for name in options_module.NAMES if name in options})
-    return _gradients(own, (ys, xs, grad_ys, *arguments), options)[0]
+    return _gradients(own, (ys, xs, grad_ys, *arguments), options)
 
 
+@hide_from_autograph
 def gradients_from_checkpoints(
     ys: Any, xs: Any, grad_ys: Any, checkpoints: Sequence[tf.Tensor], **arguments: Any
 ) -> list[Any]:
     """Return gradients that recompute all but ``checkpoints``. For hosts; not public."""
-    return _gradients(parse_options(keep=list(checkpoints)), (ys, xs, grad_ys), arguments, only_keep=True)[0]
+    return _gradients(parse_options(keep=list(checkpoints)), (ys, xs, grad_ys), arguments, only_keep=True)
 
 
 @contextlib.contextmanager
@@ -77,30 +87,47 @@ def installed(
     options = parse_options(memory, scopes, shapes, keep)
     reports: list[Report] = []
 
+    @hide_from_autograph
     def patched(*arguments: Any, **keywords: Any) -> list[Any]:
-        results, report = _gradients(options, arguments, keywords)
-        if report is not None:
-            reports.append(report)
-        return results
+        return _gradients(options, arguments, keywords, reports.append)
 
     with private.replacing_gradients(patched):
         yield reports
 
 
+def _ignore(report: Report) -> None:
+    pass
+
+
 def _gradients(
-    options: Options, arguments: Sequence[Any], keywords: dict[str, Any], only_keep: bool = False
-) -> tuple[list[Any], Report | None]:
+    options: Options,
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    on_report: Callable[[Report], None] = _ignore,
+    only_keep: bool = False,
+) -> list[Any]:
     call = _PLAIN_SIGNATURE.bind(*arguments, **keywords).arguments
     if differentiate.is_nested():  # a gradient function takes gradients of its own; the outer call rewrites them
-        return private.plain_gradients(**call), None
+        return private.plain_gradients(**call)
     taken = differentiate.differentiate(call)
     targets = _elements(taken.results)
     if not targets:
-        return taken.results, None
+        return taken.results
     request = Request(taken.losses, targets, options, taken.sources, taken.variables, only_keep)
+    if private_trace.is_being_traced(taken.losses[0].graph):
+        _rewrite_later(request, on_report)
+        return taken.results
     analysis = _analyze(request, stacklevel=4)
     analysis.apply()
-    return taken.results, analysis.report
+    on_report(analysis.report)
+    return taken.results
+
+
+def _rewrite_later(request: Request, on_report: Callable[[Report], None], warns: bool = True) -> None:
+    options = request.options
+    key = options.memory, options.scopes, request.only_keep
+    job = finished.Job(key, lambda graph: options, on_report, request.only_keep, warns)
+    finished.rewrite_later(job, request.losses, request.targets)
 
 
 def _analyze(request: Request, stacklevel: int = 3) -> Analysis:

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradcheckpoint.edit.copier import Copier, Made
+from gradcheckpoint.edit.data_gates import DataGates
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.verify import verify_graph, verify_plan
 from gradcheckpoint.graph import private
-from gradcheckpoint.graph.view import View
+from gradcheckpoint.graph.view import Node, View
 from gradcheckpoint.plan.steps import Plan, Step
 
 
 def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list[tf.Tensor]:
     """Edit ``graph``, all or nothing. Return the tensors that can no longer be fed, as copies would not see it."""
     verify_plan(view, plan)
+    is_compiled = any(private.is_compiled(_real_op(loss.node)) for loss in view.losses)
     with private.bare(graph), Journal() as journal:
-        editor = _Editor(Copier(graph, len(plan.steps) + view.size + len(view.nodes)), journal, conditions)
+        copier = Copier(graph, len(plan.steps) + view.size + len(view.nodes))
+        editor = _Editor(copier, journal, conditions, DataGates(view, conditions) if is_compiled else None)
         for step in plan.steps:
             editor.realize(step)
         for op, readers in plan.outside_guards.items():
@@ -26,6 +29,8 @@ def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list
         editor.replace_inlined(view)
         editor.copier.join_branches()
         verify_graph([*(editor.made[step].op for step in plan.steps), *plan.outside_guards], view)
+        if view.closed and view.inlined:
+            private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in view.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
     unfeedable = list({tensor.name: tensor for tensor in (*copied, *journal.bypassed)}.values())
     for tensor in unfeedable:
@@ -33,14 +38,20 @@ def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list
     return unfeedable
 
 
+def _real_op(node: Node) -> tf.Operation:
+    return node.op if node.placed else node.near
+
+
 class _Editor:
-    def __init__(self, copier: Copier, journal: Journal, conditions: int) -> None:
-        self.copier, self._journal, self._conditions = copier, journal, conditions
+    def __init__(self, copier: Copier, journal: Journal, conditions: int, data_gates: DataGates | None) -> None:
+        self.copier, self._journal, self._conditions, self._data_gates = copier, journal, conditions, data_gates
         self.made: dict[Step, Made] = {}
 
     def realize(self, step: Step) -> None:
         node, made = step.node, self.made
         inputs = [made[source].outputs[tensor.index] for source, tensor in zip(step.sources, node.inputs)]
+        if self._data_gates:
+            inputs = self._data_gates.gated(step, inputs, made)
         waits = [made[gate].op for gate in step.gates]
         if step.guards:
             waits += self.guards(step.guards, step.needs)

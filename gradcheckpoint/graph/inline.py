@@ -48,6 +48,7 @@ class Inliner:
         self._nodes = nodes
         self._add = add
         self._bodies: dict[str, Body] = {}
+        self._is_compiled = False
         self._tests: dict[tuple[Tensor, int], Tensor] = {}
         # Once an If has a gradient, it hands its intermediates out wrapped in optionals.
         self._wrapped: dict[Tensor, dict[tuple[Tensor, int], Tensor]] = {}
@@ -67,6 +68,10 @@ class Inliner:
 
     def is_opaque(self, op: tf.Operation) -> bool:
         """Return whether ``op`` has to stay one op."""
+        # The first op asked about is in the graph itself, and the ops of bodies share its fate.
+        self._is_compiled = self._is_compiled or private.is_compiled(op)
+        if self._is_compiled:  # XLA inlines calls, but it has no Switch and Merge
+            return op.type not in CALLS or self.bodies(op)[0].opaque
         attributes = op.node_def.attr
         return (
             any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)
