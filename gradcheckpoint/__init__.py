@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gradcheckpoint.functional.sequential import sequential
     from gradcheckpoint.report import Report
     from gradcheckpoint.scopes import exclude_scope, scope
+    from gradcheckpoint.tracing import function
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "Report",
     "analyze",
     "exclude_scope",
+    "function",
     "get_recompute_context",
     "gradients",
     "installed",
@@ -52,13 +54,14 @@ _HOMES = {
     "Report": "report",
     "analyze": "api",
     "exclude_scope": "scopes",
+    "function": "tracing",
+    "get_recompute_context": "functional.context",
     "gradients": "api",
     "installed": "api",
-    "rewrite": "api",
-    "scope": "scopes",
-    "get_recompute_context": "functional.context",
     "recompute_grad": "functional.recompute",
+    "rewrite": "api",
     "scan": "functional.scan",
+    "scope": "scopes",
     "sequential": "functional.sequential",
     "stateless_dropout": "functional.dropout",
 }

@@ -174,7 +174,7 @@ def test_memory_grows_like_the_root_of_the_length(mode):
         with stepper(mode, model) as step:
             return peak_bytes(step, repeats=1)
 
-    assert peak(900) < 5 * 30 * row
+    assert peak(400) < 5 * 20 * row
 
 
 @pytest.mark.parametrize(

@@ -85,9 +85,9 @@ def main() -> int:
     )
     met = ours / plain <= PEAK_TARGET
     if not options.no_timing:
-        slow, fast = reversed(measure.step_seconds(steps, repeats=options.repeats))
-        print(f"time  tf.scan {fast:.2f} s, ours {slow:.2f} s: {slow / fast:.2f} (target {TIME_TARGET})")
-        met &= slow / fast <= TIME_TARGET
+        before, after = measure.step_seconds(steps, repeats=options.repeats)
+        print(f"time  tf.scan {before:.2f} s, ours {after:.2f} s: {after / before:.2f} (target {TIME_TARGET})")
+        met &= after / before <= TIME_TARGET
     return 0 if met else 1
 
 

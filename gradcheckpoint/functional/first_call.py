@@ -54,6 +54,7 @@ class FirstCall:
     computing: list[tf.Operation]
     is_compiled: bool
     is_ordered: bool
+    gradient_overrides: dict[str, str]
     variable_scope: Any
     variable_scope_counts: dict[str, int]
 
@@ -90,6 +91,7 @@ def trace_first(call: Call, seed: tf.Tensor) -> tuple[Any, FirstCall]:
         computing=computing,
         is_compiled=private_tape.compiles_with_xla(trace.graph),
         is_ordered=private_tape.orders_side_effects(trace.graph),
+        gradient_overrides=private_tape.gradient_overrides(trace.graph),
         variable_scope=scope,
         variable_scope_counts=counts,
     )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.functional.link import link
 from gradcheckpoint.graph import private_tape
 
 
@@ -24,20 +25,24 @@ def after(ops: Sequence[tf.Operation], value: Any) -> Any:
     return _with_dense_part(value, gated)
 
 
-def barrier(values: Sequence[Any]) -> list[Any]:
-    """``values``, none before all are there. XLA ignores control edges, but respects this."""
-    tensors = [tf.convert_to_tensor(_dense_part(value)) for value in values]
-    with private_tape.stop_recording():
-        held = private_tape.optimization_barrier(tensors)
-    for tensor, result in zip(tensors, held):
-        result.set_shape(tensor.shape)
-    # The op has no gradient of its own.
-    held = link(held, tensors, lambda gradients, watched: gradients)
-    return [_with_dense_part(value, result) for value, result in zip(values, held)]
+def never(values: Sequence[Any]) -> tf.Tensor:
+    """A false scalar that XLA cannot know before ``values`` are there: nothing, not even NaN, exceeds infinity."""
+    parts = [_dense_part(value) for value in values if value.dtype.is_floating or value.dtype.is_complex]
+    firsts = [tf.math.real(tf.reshape(part, [-1])[:1]) for part in parts]  # A slice, as the tensor may be empty.
+    return functools.reduce(tf.logical_or, [tf.reduce_any(first > math.inf) for first in firsts], tf.constant(False))
 
 
-def fits_barrier(value: Any) -> bool:
-    """XLA must know small integer tensors, which may be shapes, when it compiles, and a barrier would hide them."""
+def unless(condition: tf.Tensor, value: Any) -> Any:
+    """``value`` bit for bit, given ``never(...)``.
+
+    XLA ignores control edges, and on TensorFlow 2.13 an optimization barrier saves nothing, but it waits for data.
+    """
+    part = _dense_part(value)
+    return _with_dense_part(value, tf.where(condition, tf.zeros([], part.dtype), part))
+
+
+def can_wait_for_data(value: Any) -> bool:
+    """XLA must know small integer tensors, which may be shapes, when it compiles, and a gate would hide them."""
     if value.dtype in (tf.resource, tf.variant, tf.string):
         return False
     return not value.dtype.is_integer or (value.shape.rank or 0) > 1

@@ -118,7 +118,7 @@ def _scan(
             return index + 1, carry, _set_items(ys, index, _tensors(y))
 
         ys = [new_list(spec, windows.size) for spec in y_specs]
-        _, carry, ys = _loop(one_step, steps, windows.size, carry, ys)
+        _, carry, ys = _loop(one_step, steps, windows.size, carry, ys, at_once=10)
         return carry, [stack(y, spec, windows.size) for y, spec in zip(ys, y_specs)]
 
     def one_segment(number: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
@@ -127,18 +127,20 @@ def _scan(
         return number + 1, carry, _set_items(ys, number, y)
 
     ys = [new_list(windows.spec(spec), windows.count) for spec in y_specs]
-    _, carry, ys = _loop(one_segment, windows.count, windows.count, carry, ys)
+    _, carry, ys = _loop(one_segment, windows.count, windows.count, carry, ys, at_once=1)
     return _pack(step.init, carry), _pack(y_structure, [windows.join(y, spec) for y, spec in zip(ys, y_specs)])
 
 
-def _loop(body: Callable[..., Any], count: Any, bound: Any, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
+def _loop(
+    body: Callable[..., Any], count: Any, bound: Any, carry: list[tf.Tensor], ys: list[tf.Tensor], *, at_once: int
+) -> Any:
     # XLA sizes the stacks of a loop's gradient by its bound. Elsewhere a bound is only more work for each step.
     is_compiled = private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
     return private_tape.functional_while_loop(
         lambda index, *_: index < count,
         body,
         [tf.constant(0), carry, ys],
-        parallel_iterations=1,
+        parallel_iterations=at_once,
         maximum_iterations=bound if is_compiled else None,
     )
 

@@ -102,17 +102,13 @@ class _SecondCall:
             local if source.before is None else source.before for source, local in zip(first.sources, self._local)
         ]
         if self._is_compiled:
-            numbers = [
-                number
-                for number, source in enumerate(first.sources)
-                if gates.fits_barrier(values[number]) or _is_random_state(first, source)
+            never = gates.never(self._upstream)
+            values = [
+                gates.unless(never, value)
+                if gates.can_wait_for_data(value) or _is_random_state(first, source)
+                else value
+                for source, value in zip(first.sources, values)
             ]
-            dense = [index for index, gradient in enumerate(self._upstream) if gates.fits_barrier(gradient)]
-            held = gates.barrier([*(values[number] for number in numbers), *(self._upstream[i] for i in dense)])
-            for number, value in zip(numbers, held):
-                values[number] = value
-            for index, value in zip(dense, held[len(numbers) :]):
-                self._upstream[index] = value
 
         leaves = []
         for source, local, value in zip(first.sources, self._local, values):
@@ -134,7 +130,7 @@ class _SecondCall:
 
     @contextlib.contextmanager
     def _as_first_time(self) -> Iterator[None]:
-        """Have get_variable find the first call's variables, and keep the second call out of the collections."""
+        """Open the scopes that were open around the first call, and keep the second call out of the collections."""
         first, graph = self._first, self._trace.graph
         lengths = {key: len(graph.get_collection_ref(key)) for key in graph.get_all_collection_keys()}
         counts = private_tape.variable_scope_counts()
@@ -146,7 +142,8 @@ class _SecondCall:
                 counts.clear()
                 counts.update(first.variable_scope_counts)
                 with tf.variable_creator_scope(first.call.forbid_variables):
-                    yield
+                    with graph.gradient_override_map(first.gradient_overrides):
+                        yield
         finally:
             private_tape.variable_scope_counts().clear()
             private_tape.variable_scope_counts().update(counts_now)
@@ -198,9 +195,8 @@ class _SecondCall:
         if not self._first.call.waits or not awaited or len(found) == 1:
             return found
         if self._is_compiled:
-            awaited = [number for number in awaited if gates.fits_barrier(found[number])]
-            held = gates.barrier([found[number] for number in awaited]) if awaited else []
-            return {**found, **dict(zip(awaited, held))}
+            never = gates.never([found[number] for number in awaited])
+            return {n: gates.unless(never, g) if gates.can_wait_for_data(g) else g for n, g in found.items()}
         done = gates.signals([found[number] for number in awaited])
         return {number: gates.after(done, gradient) for number, gradient in found.items()}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -53,13 +54,13 @@ class Trace:
     def collect(self) -> None:
         """Bring ``ops`` up to date."""
         self._captures.clear()
-        found = []
-        for op in reversed(self.graph.get_operations()):
-            serial = private_tape.serial(op)
-            if serial >= self.start and not any(serial in skipped for skipped in self._skipped):
-                found.append(op)
-        found.sort(key=private_tape.serial)
-        self.ops = dict.fromkeys(op for op in found if not self._brings_in(op))
+        latest = reversed(self.graph.get_operations())
+        found = list(itertools.takewhile(lambda op: private_tape.serial(op) >= self.start, latest))
+        self.ops = dict.fromkeys(
+            op
+            for op in reversed(found)
+            if not any(private_tape.serial(op) in skipped for skipped in self._skipped) and not self._brings_in(op)
+        )
 
     def holds(self, tensor: tf.Tensor) -> bool:
         return not private_tape.is_eager(tensor) and tensor.op in self.ops
@@ -144,10 +145,17 @@ def move_readers(old: tf.Tensor, new: tf.Tensor, readers: Iterable[tf.Operation]
                 private.set_input(op, index, new)
 
 
+def _kind(op: tf.Operation) -> str:
+    """An op's type, with its switches and rates, such as ``is_training`` and ``alpha``."""
+    attrs = sorted(op.node_def.attr.items())
+    settings = [f"{name}={op.get_attr(name)}" for name, value in attrs if name[0] != "_" and (value.b or value.f)]
+    return f"{op.type}({', '.join(settings)})" if settings else str(op.type)
+
+
 def computation(ops: Iterable[tf.Operation]) -> collections.Counter[str]:
-    """How many ops of each type compute floating-point values."""
+    """How many ops of each kind compute floating-point values."""
     return collections.Counter(
-        op.type
+        _kind(op)
         for op in ops
         if op.type not in _PLUMBING and any(out.dtype.is_floating or out.dtype.is_complex for out in op.outputs)
     )

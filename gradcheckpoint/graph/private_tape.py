@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager import backprop_util, context, record, tape
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, op_def_registry
 from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, variable_scope, while_v2
@@ -77,6 +76,11 @@ def variable_scope_counts() -> dict[str, int]:
     return variable_scope.get_variable_scope_store().variable_scopes_count
 
 
+def gradient_overrides(graph: tf.Graph) -> dict[str, str]:
+    """What the open ``gradient_override_map`` blocks add up to."""
+    return dict(graph._gradient_override_map)
+
+
 def eager_device() -> str:
     return context.context().device_name
 
@@ -104,7 +108,6 @@ def mark_read_only(op: tf.Operation) -> None:
 # Control flow and XLA.
 
 functional_while_loop = while_v2.while_loop
-optimization_barrier = gen_xla_ops.xla_optimization_barrier
 compiles_with_xla = control_flow_util.GraphOrParentsInXlaContext
 
 

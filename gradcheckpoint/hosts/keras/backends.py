@@ -20,8 +20,12 @@ def _on_tensorflow(pure: PureCall) -> list[Any]:
 def _on_jax(pure: PureCall) -> list[Any]:
     import jax
 
-    # JAX traces the function once, and treats the arrays that it closes over as arguments.
-    return jax.checkpoint(lambda: pure())()
+    # Both trace the function once, and treat the arrays that it closes over as arguments.
+    if jax.default_backend() != "cpu":
+        return jax.checkpoint(lambda: pure())()
+    from gradcheckpoint.hosts.keras import jax_cpu
+
+    return jax_cpu.checkpoint(lambda: pure())
 
 
 def _on_torch(pure: PureCall) -> list[Any]:
