@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 
 from gradcheckpoint.cli.step import Step
 from gradcheckpoint.errors import BudgetError
-from gradcheckpoint.report.data import CurvePoint
+from gradcheckpoint.report.data import CurvePoint, Report
 
 # Each point is a search of its own, so a larger graph gets fewer: (most ops, goals, budgets).
-_EFFORT = ((10_000, ("min", "auto"), 4), (40_000, ("min", "auto"), 1), (float("inf"), ("auto",), 0))
+_EFFORT = ((15_000, ("min", "auto"), 4), (50_000, ("min", "auto"), 1), (float("inf"), ("auto",), 0))
 
 
-def find_curve(step: Step, plain_peak: int, ops: int) -> tuple[CurvePoint, ...]:
-    """Return the plans that no other beats in both memory and compute, by rising peak."""
+def find_curve(step: Step, plain_peak: int, ops: int, known: Mapping[object, Report]) -> tuple[CurvePoint, ...]:
+    """Return the plans that no other beats in both memory and compute, by rising peak.
+
+    ``known`` has the reports that were made already, by their value of ``memory``.
+    """
 
     def planned(memory: str) -> CurvePoint:
-        report = step.analyze(memory).report
+        report = known.get(memory) or step.analyze(memory).report
         return CurvePoint(memory, report.peak_after, report.extra_compute)
 
     goals, budgets = next((goals, budgets) for most, goals, budgets in _EFFORT if ops <= most)

@@ -72,7 +72,9 @@ def _report(step: Step, with_curve: bool) -> Report:
             note = 'this graph is rewritten already; "before" is the graph as it was saved'
             report = dataclasses.replace(report, notes=(*report.notes, note))
     if with_curve:
-        report = dataclasses.replace(report, curve=find_curve(step, report.peak_before, analysis.view.size))
+        known: dict[object, Report] = {} if report.before != analysis.report.before else {step.memory: report}
+        curve = find_curve(step, report.peak_before, analysis.view.size, known)
+        report = dataclasses.replace(report, curve=curve)
     return report
 
 

@@ -48,8 +48,8 @@ function layout(xaxis, yaxis, more) {
   const axis = { gridcolor: "#eceef1", zerolinecolor: "#c9ced6", rangemode: "tozero" };
   return {
     font: { family: "system-ui, sans-serif", size: 12, color: "#3c4450" },
-    margin: { l: 56, r: 16, t: 26, b: 42 },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    margin: { l: 56, r: 30, t: 34, b: 42 },
+    legend: { orientation: "h", x: 0, y: 1.04, yanchor: "bottom" },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, ...yaxis },
     ...more,

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 import typing
 from typing import Any
 
@@ -51,6 +52,7 @@ def loads(text: str | bytes) -> Report:
 
 
 _types_of = functools.cache(typing.get_type_hints)
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character, which cannot be printed
 _WORDS = {int: "a whole number of 0 or more", float: "a number of 0 or more", str: "a string", bool: "true or false"}
 
 
@@ -60,7 +62,7 @@ def _convert(value: Any, kind: Any, place: str) -> Any:
         if kind in (int, float) and type(value) in (int, float) and 0 <= value < 2**1000:
             if kind is float or value == math.floor(value):
                 return kind(value)
-        elif kind in (str, bool) and type(value) is kind:
+        elif kind in (str, bool) and type(value) is kind and not (kind is str and _SURROGATE.search(value)):
             return value
         raise _wrong(place, _WORDS[kind], value)
     if typing.get_origin(kind) is tuple:

@@ -1,0 +1,30 @@
+"""Add what loops recompute to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradcheckpoint.graph.loops import loops_in
+from gradcheckpoint.graph.view import View
+from gradcheckpoint.plan.loops import LoopPlan
+from gradcheckpoint.report.advice import scope_label
+from gradcheckpoint.report.data import Entry, Report
+
+
+def with_loops(report: Report, view: View, plans: Sequence[LoopPlan], extra_compute: float) -> Report:
+    """Return ``report`` with the stacks that ``plans`` drop, each as one tensor with a row for each iteration."""
+    recomputed = list(report.recomputed)
+    for plan in plans:
+        for value, nbytes in plan.saved:
+            scope = next((buffer.node.scope for buffer in value.buffers if buffer.node.scope), None)
+            reason = f"in scope {scope_label(scope)}" if scope else "dropped to save memory"
+            where = f"{reason}, in each iteration of {plan.loop.node.name}"
+            recomputed.append(Entry(plan.loop.name_of(value), (plan.loop.trips, *value.shape), nbytes, where))
+    empty = {tensor.name for loop in loops_in(view) for tensor in loop.node.outputs if not tensor.nbytes}
+    return replace(
+        report,
+        extra_compute=extra_compute,
+        recomputed=tuple(sorted(recomputed, key=lambda entry: -entry.bytes)),
+        kept=tuple(entry for entry in report.kept if entry.bytes or entry.name not in empty),
+    )
