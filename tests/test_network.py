@@ -268,7 +268,7 @@ def test_marked_subnetworks_save_memory():
 
 
 def test_false_inside_a_marked_subnetwork_is_not_recomputed():
-    def tanh_count(source):
-        return sum(op.type == "Tanh" for op in rewritten(source, 2, 2)[0].graph.get_operations())
-
-    assert tanh_count(blocks()) - tanh_count(blocks(gradient_checkpoint=False)) == 5
+    graph = rewritten(blocks(gradient_checkpoint=False), 2, 2)[0].graph
+    names = [op.name for op in graph.get_operations() if op.type == "Tanh"]
+    assert sum("b2/l1/" in name for name in names) == 1
+    assert sum("b2/l2/" in name for name in names) == 2

@@ -42,6 +42,7 @@ def error_of(source):
     ("entries", "expected"),
     [
         ({"class": "liner"}, "Did you mean 'linear'?"),
+        ({"class": "LINEAR"}, "Did you mean 'linear'?"),
         ({"n_out": 3}, "'class' is missing"),
         ([], "must be a dict"),
         ({**LINEAR, "n_ot": 3}, "Did you mean 'n_out'?"),
@@ -179,7 +180,8 @@ def test_a_file_means_the_same_as_the_dict(tmp_path, name, text, encoding):
     [
         ("a.json", None, "No such file"),
         ("a.yaml", b"", "ends in .json, .py or .config"),
-        ("a.json", b'{\n"network": }', "line 2"),
+        ("a.json", b'{\n"network": }', "line 2, at '}'"),
+        ("a.json", b"", "the file ends early"),
         ("a.json", b'{"\xe9": 1}', "can't decode"),
         ("a.json", b'{"network": {"a": {}, "a": {}}}', "'a' appears twice"),
         ("a.json", b"[" * 100_000, "nested too deeply"),

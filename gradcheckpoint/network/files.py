@@ -15,8 +15,12 @@ PYTHON_SUFFIXES = (".py", ".config")
 def read_json(path: Path) -> Any:
     try:
         return json.loads(_read(path), object_pairs_hook=_without_repeats)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"not valid JSON: {error}") from error
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        place = f"line {error.lineno}, at {found!r}" if error.pos < len(error.doc) else "the file ends early"
+        raise ValueError(f"not valid JSON ({place}): {error.msg}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"not UTF-8: {error}") from error
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
 

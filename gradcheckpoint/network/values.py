@@ -47,9 +47,10 @@ def blame(place: str) -> Iterator[None]:
 
 def suggest(word: object, choices: Collection[str]) -> str:
     """A sentence that offers the nearest spelling of ``word``, or else lists the choices."""
-    nearest = difflib.get_close_matches(word[:200], choices, n=1) if isinstance(word, str) else []
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1) if isinstance(word, str) else []
     if nearest:
-        return f"Did you mean {nearest[0]!r}?"
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     listed = ", ".join(sorted(choices)[:_LISTED_CHOICES]) or "none"
     return f"Choices: {listed}{', ...' if len(choices) > _LISTED_CHOICES else ''}."
 
