@@ -35,7 +35,7 @@ def command(*arguments):
 
 def output(*arguments):
     result = command(*arguments)
-    assert result.status == 0, result.err
+    assert result.status == 0, result.out + result.err
     return result.out
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import Setting, v1
 
 import gradcheckpoint
 from gradcheckpoint.files import parse
+from gradcheckpoint.report.data import Entry
 
 ROOT = Path(__file__).parent.parent
 NAMES = ("--loss", "loss", "--target", "train")
@@ -47,6 +49,7 @@ FORMS = {
     "meta_in_disguise.pb": lambda meta, text: meta.read_bytes(),
     "graph.pbtxt": lambda meta, text: text.encode(),
     "windows.pbtxt": lambda meta, text: ("\ufeff# saved in Notepad\n\n" + text).replace("\n", "\r\n").encode(),
+    "mac.pbtxt": lambda meta, text: f"# a comment\n{text}".replace("\n", "\r").encode(),
     "as_text.meta": lambda meta, text: f"graph_def {{ {text} }}".encode(),
 }
 
@@ -220,9 +223,7 @@ def test_a_bad_file_gets_one_line_from_every_command(name, meta, text, tmp_path)
     make, causes = BAD_FILES[name]
     path = tmp_path / name
     path.write_bytes(make(meta, text))
-    for arguments in (["inspect"], ["check"], ["rewrite", "-o", tmp_path / "out"])[
-        : 1 if name == "own_op.pbtxt" else 3
-    ]:
+    for arguments in (["inspect"], ["check"], ["rewrite", "-o", tmp_path / "out"]):
         line = refusal(*arguments, path)
         assert name in line and any(cause in line for cause in causes.split("|"))
     assert list(tmp_path.iterdir()) == [path]
@@ -247,6 +248,33 @@ def test_bad_arguments(meta, tmp_path):
     assert "--batch is for network configs" in refusal("inspect", meta, "--batch", 4)
     assert "--scopes 'nothing' matches" in refusal("inspect", meta, "--scopes", "nothing")
     assert "cannot load the op library" in refusal("inspect", meta, "--load-op-library", tmp_path / "absent.so")
+
+
+OWN_OP = """
+void *TF_NewOpDefinitionBuilder(const char *), *TF_NewStatus(void);
+void TF_OpDefinitionBuilderAddInput(void *, const char *), TF_OpDefinitionBuilderAddOutput(void *, const char *);
+void TF_OpDefinitionBuilderAddAttr(void *, const char *), TF_RegisterOpDefinition(void *, void *);
+__attribute__((constructor)) static void define(void) {
+  void *op = TF_NewOpDefinitionBuilder("LibraryTanh");
+  TF_OpDefinitionBuilderAddInput(op, "x: T");
+  TF_OpDefinitionBuilderAddOutput(op, "y: T");
+  TF_OpDefinitionBuilderAddAttr(op, "T: type");
+  TF_RegisterOpDefinition(op, TF_NewStatus());
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs a C compiler on Linux")
+def test_an_op_library(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own.c").write_text(OWN_OP)
+    Path("graph.pbtxt").write_text(text.replace('op: "Tanh"', 'op: "LibraryTanh"', 1))
+    linked = Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so.2")
+    subprocess.run(["cc", "-shared", "-fPIC", "own.c", "-o", "own.so", *linked], check=True)
+    assert "'LibraryTanh' (as in 'model/block_0/Tanh')" in refusal("inspect", "graph.pbtxt", *NAMES)
+    report = report_of("graph.pbtxt", *NAMES, *SHAPE, "--memory", "auto", "--load-op-library", "own.so")
+    reason = "LibraryTanh is not known to be safe to repeat"
+    assert Entry("model/block_0/Tanh:0", (256, 16), LAYER, reason) in report.kept
 
 
 def test_no_command_runs_the_graph(tmp_path):

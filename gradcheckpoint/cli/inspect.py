@@ -65,7 +65,7 @@ def _report(step: Step, with_curve: bool) -> Report:
     analysis = step.analyze(step.memory)
     report = analysis.report
     if any(node.name in step.originals for node in analysis.view.nodes):
-        if analysis.plan is None:
+        if not analysis.changes:
             originals, step = step.originals, step.without_copies()
             report = report_of_rewritten(step.analyze(None).report, report, analysis.before, originals)
         else:

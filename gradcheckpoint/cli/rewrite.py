@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     assert step.file is not None
     _check_suffix(output, step.file)
     analysis = step.analyze(step.memory)
-    if analysis.plan is None and step.memory is None:
+    if not analysis.changes and step.memory is None:
         raise ConfigError(f"no scope in {path} leaves anything to recompute; pass --memory auto, a budget or --scopes")
     before = step.graph.as_graph_def()
     unfeedable = analysis.apply()
@@ -64,7 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
     print(text.headline(analysis.report))
     added = len(result.graph_def.node) - len(step.file.graph_def.node)
-    change = f"with {text.counted(added, 'new op')}" if analysis.plan else "unchanged, as no plan was needed or better"
+    change = (
+        f"with {text.counted(added, 'new op')}" if analysis.changes else "unchanged, as no plan was needed or better"
+    )
     print(f"wrote {output}, a {result.format}, {change}")
     return 0
 

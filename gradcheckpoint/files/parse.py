@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,7 +100,7 @@ def _from_text(path: Path, data: bytes) -> Any:
     if len(data) > MOST_TEXT_BYTES:
         raise ConfigError(f"{path} has {len(data)} bytes; the limit for text is 128 MiB. Save the graph as binary")
     try:
-        text = data.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text: {error}") from None
     first = _FIRST_FIELD.search(text)
@@ -107,7 +108,7 @@ def _from_text(path: Path, data: bytes) -> Any:
     if not kinds:
         raise ConfigError(f"{path} is not a graph: it starts with {text.strip()[:30]!r}. Give {_FORMATS}")
     try:
-        return text_format.MergeLines(text.splitlines(), kinds[0]())
+        return text_format.Merge(text, kinds[0]())
     except text_format.ParseError as error:
         cause = " ".join(str(error).split())
         cause = cause if len(cause) <= 200 else f"{cause[:100]} ... {cause[-100:]}"

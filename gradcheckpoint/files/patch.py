@@ -31,7 +31,11 @@ def patched(file: GraphFile, before: Any, after: Any) -> GraphFile:
             added.CopyFrom(node)
             _strip_new_defaults(added, known)
             original = stored.get(copy_of(node) or "")
-            if original is not None and _SHAPES in original.attr:
+            if (
+                original is not None
+                and _SHAPES in original.attr
+                and _settings(node) == _settings(unedited[original.name])
+            ):
                 added.attr[_SHAPES].CopyFrom(original.attr[_SHAPES])
         elif node != unedited[node.name]:
             _update(stored[node.name], unedited[node.name], node)
@@ -46,8 +50,14 @@ def patched(file: GraphFile, before: Any, after: Any) -> GraphFile:
     return result
 
 
+def _settings(node: Any) -> dict[str, Any]:
+    return {key: value for key, value in node.attr.items() if not key.startswith("_")}
+
+
 def _update(stored: Any, before: Any, after: Any) -> None:
     stored.input[:] = after.input
+    if _settings(before) != _settings(after):  # a loop may have gained outputs
+        stored.attr.pop(_SHAPES, None)
     for key in {*before.attr, *after.attr}:
         if key not in after.attr:
             stored.attr.pop(key, None)
