@@ -7,7 +7,7 @@ from gradcheckpoint.hosts.returnn import install
 
 install()
 
-backend = "tensorflow"
+use_tensorflow = True
 behavior_version = 24
 task = "train"
 train = {"class": "Task12AXDataset", "num_seqs": 20}

@@ -7,6 +7,7 @@ import dataclasses
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 from returnn.config import Config, global_config_ctx
 from returnn.datasets import init_dataset
@@ -17,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools import benchmark_returnn as benchmark
 
 
-def train_example(mode):
+def train_example(mode, frozen=0):
     """The example, made smaller, through RETURNN's training loop. Returns the score of each epoch."""
     source = (benchmark.EXAMPLES / "returnn_config.py").read_text().replace("WIDTH = 20, 1024", "WIDTH = 3, 16")
     Path("example.py").write_text(source.replace("\ninstall()", "\nreports = install()" if mode == "ours" else ""))
@@ -26,7 +27,9 @@ def train_example(mode):
         config.load_file("example.py")
         engine = Engine(config)
         engine.init_train_from_config(config, train_data=init_dataset(config.typed_dict["train"]))
-        engine.train()
+        trained = engine.network.get_trainable_params()[frozen:]
+        with mock.patch.object(engine.network, "get_trainable_params", lambda: trained):
+            engine.train()
         engine.finalize()
     scores = [engine.learning_rate_control.get_epoch_error_dict(epoch)["train_score"] for epoch in (1, 2)]
     return scores, [len(report.recomputed) for report in config.typed_dict.get("reports", [])]
@@ -46,5 +49,6 @@ if __name__ == "__main__":
         "linear": compare(benchmark.linear(width=512), ["returnn", "ours"]),
         "conformer": compare(benchmark.conformer(blocks=1, batch=2, time=12), ["plain", "ours-auto"]),
         "example": {mode: train_example(mode) for mode in ("returnn", "ours")},
+        "partly_frozen": {mode: train_example(mode, frozen=2) for mode in ("returnn", "ours")},
     }
     Path(sys.argv[1]).write_bytes(pickle.dumps(answer))

@@ -52,3 +52,9 @@ def test_the_example_trains_to_the_same_scores_with_one_rewrite(runs):
     assert scores[0] != scores[1]
     assert len(recomputed) == 1
     assert recomputed[0] > 0
+
+
+def test_parameters_may_be_frozen_after_the_network_is_built(runs):
+    scores, expected = runs["partly_frozen"]["ours"][0], runs["partly_frozen"]["returnn"][0]
+    assert scores == pytest.approx(expected, rel=1e-4)
+    assert scores != runs["example"]["ours"][0]

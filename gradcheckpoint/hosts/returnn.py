@@ -7,10 +7,12 @@ install()  # or install(memory="auto")
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import tensorflow as tf
 from returnn.log import log
 from returnn.tf.engine import Engine
 from returnn.tf.updater import Updater
@@ -41,7 +43,8 @@ def install(*, memory: Any = None, scopes: Any = None, shapes: Any = None, keep:
         if variables == _trained(updater):
             updater.optim_op = step
             return
-        _create_optim_op(updater)
+        with contextlib.nullcontext() if step is None else _reusing_variables():
+            _create_optim_op(updater)
         network = updater.network
         targets = [updater.optim_op, network.get_post_control_dependencies() if network else []]
         sized = _by_placeholder(shapes or {}, network.extern_data.data if network else {})
@@ -65,6 +68,11 @@ def install(*, memory: Any = None, scopes: Any = None, shapes: Any = None, keep:
     Updater.create_optim_op = create_optim_op
     Engine.create_network = classmethod(create_network)
     return reports
+
+
+def _reusing_variables() -> Any:
+    """A step that was built early, for other parameters, has already made the optimizer's slots."""
+    return tf.compat.v1.variable_scope(tf.compat.v1.get_variable_scope(), reuse=tf.compat.v1.AUTO_REUSE)
 
 
 def _trained(updater: Updater) -> list[int]:
