@@ -46,7 +46,7 @@ def install(*, memory: Any = None, scopes: Any = None, shapes: Any = None, keep:
         with contextlib.nullcontext() if step is None else _reusing_variables():
             _create_optim_op(updater)
         network = updater.network
-        targets = [updater.optim_op, network.get_post_control_dependencies() if network else []]
+        targets: list[Any] = [updater.optim_op, network.get_post_control_dependencies() if network else []]
         sized = _by_placeholder(shapes or {}, network.extern_data.data if network else {})
         report = gradcheckpoint.rewrite(updater.loss, targets, memory=memory, scopes=scopes, shapes=sized, keep=keep)
         reports.append(report)
