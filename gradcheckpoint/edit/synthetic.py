@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradcheckpoint.graph import private_loops
 from gradcheckpoint.graph.view import Node
 
 # Read as one 64-bit word, eight bytes of 0 or 1 are gathered into the top byte by one multiplication.
@@ -47,7 +48,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 def build(node: Node, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, Sequence[tf.Tensor]]:
     """Make the ops of ``node`` in the default graph. Return the last of them, and the node's outputs."""
-    result = _BUILDERS[node.type](node, *inputs)
+    with private_loops.beside(node.near):
+        result = _BUILDERS[node.type](node, *inputs)
     if isinstance(result, tf.Operation):
         return result, ()
     outputs = list(result) if isinstance(result, (tuple, list)) else [result]

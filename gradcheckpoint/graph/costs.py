@@ -6,10 +6,14 @@ memory traffic weighs more, which moves plans little, as they recompute cheap op
 
 from __future__ import annotations
 
+import os
+from functools import cache
 from math import log2, prod
 
+import numpy as np
+
 from gradcheckpoint.graph.facts import Kind
-from gradcheckpoint.graph.view import Node
+from gradcheckpoint.graph.view import Node, Tensor
 
 _PER_BYTE = 2.5
 _PER_ELEMENT = {
@@ -17,11 +21,15 @@ _PER_ELEMENT = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Softplus", "Log1p", "Expm1", "Transpose", "SelectV2"), 40),
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "MaxPool", "AvgPool"), 60),
 }
+_PATCH_BYTES = 30 * 2**20  # the working set that the CPU's own convolution gradients aim for
+_THREAD_BYTES = 256 * 2**10
 _PER_DRAW = {"Uniform": 150, "Normal": 600}
 
 
 def cost(node: Node) -> float:
     """Return the time that one run of ``node`` takes."""
+    if node.loop is not None:
+        return node.loop.cost
     moved = sum(tensor.nbytes for tensor in node.outputs)
     if not node.type.startswith(("Gather", "ResourceGather", "Slice", "StridedSlice")):
         moved += sum(tensor.nbytes for tensor in node.inputs)
@@ -55,10 +63,42 @@ def _flops(node: Node, elements: int) -> float:
 
 def scratch(node: Node) -> int:
     """Return the bytes that the kernel allocates for itself while it runs."""
-    if node.type.startswith("FusedBatchNormGrad"):
-        return node.outputs[0].nbytes
+    if node.type in ("Conv2DBackpropFilter", "Conv2DBackpropInput") and "CPU" in node.device and not _has_onednn():
+        return _patches(node)
     if node.type == "PackBits":
         return 2 * node.inputs[0].nbytes
     if node.type == "UnpackBits":
         return 2 * node.outputs[0].nbytes
     return 0
+
+
+def _patches(node: Node) -> int:
+    """Return the size of the buffer in which the kernel lays out image patches, for as many images as suit a cache."""
+    is_filter = node.type == "Conv2DBackpropFilter"
+    kernel, result = node.outputs[0] if is_filter else node.inputs[1], node.inputs[2]
+    if len(kernel.shape) != 4 or len(result.shape) != 4:
+        return 0
+    pixels, patch, channels = prod(result.shape[1:3]), prod(kernel.shape[:3]), kernel.shape[3]
+    per_image = max(pixels * patch + (pixels + patch) * channels, 1) * kernel.itemsize
+    one_at_a_time = not is_filter and (result.shape[0] == 1 or per_image >= _THREAD_BYTES * (os.cpu_count() or 1))
+    return (1 if one_at_a_time else -(-_PATCH_BYTES // per_image)) * pixels * patch * kernel.itemsize
+
+
+@cache
+def _has_onednn() -> bool:
+    from gradcheckpoint.graph import private_kernels  # here, so that the planner loads without TensorFlow
+
+    return private_kernels.has_onednn()
+
+
+def is_in_order(axes: Tensor) -> bool:
+    """Return whether ``axes`` is known to be 0, 1, 2..., as in the transposes that ``tf.tensordot`` makes."""
+    if axes.node.type == "InvertPermutation":
+        axes = axes.node.inputs[0]
+    parts = axes.node.inputs[:-1] if axes.node.type == "ConcatV2" else [axes]
+    if not all(part.node.kind is Kind.CONSTANT for part in parts):
+        return False
+    values = []
+    for proto in (part.node.op.get_attr("value") for part in parts):
+        values += [*np.frombuffer(proto.tensor_content, axes.dtype), *proto.int_val, *proto.int64_val]
+    return values == list(range(axes.shape[0]))

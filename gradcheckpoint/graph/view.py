@@ -76,12 +76,14 @@ class Node:
     effect: bool = False
     ports: Sequence[tuple[Any, int]] = ()  # for a loop, the (op, slot) that takes each input
     members: Sequence[Any] = ()  # for a loop, its ops
+    loop: Any = None  # for a loop, what graph/loops.py knows of it
     outputs: list[Tensor] = field(default_factory=list)
 
     forward: bool = False
     constant: bool = False  # Grappler folds it
     alias: bool = False
     reads: tuple[Tensor, ...] = ()  # the buffers behind its inputs
+    idle: tuple[Tensor, ...] = ()  # those of them that only a branch taken not to run would read
     makes: tuple[Tensor, ...] = ()  # the outputs that are buffers
     reuses: tuple[Tensor, ...] = ()  # the buffers that it overwrites if it is their last reader
     cost: float = 0.0
@@ -122,7 +124,7 @@ def synthetic(type_: str, suffix: str, inputs: list[Tensor], beside: Node, like:
         kind_of(type_),
         inputs,
         device=beside.device,
-        near=beside.op if beside.placed else beside.near,
+        near=beside.near or beside.op,
         branch=beside.branch,
         scope=beside.scope,
         forward=beside.forward,

@@ -28,7 +28,7 @@ def describe(node: Node) -> None:
     inputs, outputs = node.inputs, node.outputs
     node.constant = _is_constant(node)
     node.alias = not node.constant and _is_alias(node)
-    node.reads = node.makes = node.reuses = ()
+    node.reads = node.idle = node.makes = node.reuses = ()
     if node.alias:
         shared = inputs if node.type in ("Merge", "IdentityN") else inputs[:1]
         # A copy of the alias needs its other inputs as well, such as the predicate of a Switch.
@@ -74,6 +74,9 @@ def _buffers(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
 
 def _is_trifle(tensor: Tensor) -> bool:
     """Scalars, shapes and handles are too small to follow. They are always read from the original."""
+    if tensor.node.type.endswith("BatchNormV3") and tensor.index == 5:
+        tensor.shape = ()  # a workspace of unknown shape, empty on a CPU; it goes with the run that made it
+        return False
     if tensor.dtype == "resource" or (tensor.static and not tensor.shape and tensor.dtype != "variant"):
         return True
     if tensor.dtype.startswith(("int", "uint")) and tensor.itemsize > 1:
@@ -94,6 +97,9 @@ def _is_constant(node: Node) -> bool:
 def _is_alias(node: Node) -> bool:
     if node.kind is Kind.ALIAS:
         return True
+    if node.type == "Transpose":  # it moves no data if the axes longer than 1 stay in order
+        before, after = ([size for size in t.shape if size != 1] for t in (node.inputs[0], node.outputs[0]))
+        return before == after and (len(set(before)) == len(before) or costs.is_in_order(node.inputs[1]))
     if node.type == "Cast":
         return node.inputs[0].dtype == node.outputs[0].dtype
     return (
@@ -124,8 +130,14 @@ def _ignore_lighter_branches(view: View) -> None:
             weight[needs & -needs] += nbytes
             needs &= needs - 1
     skipped = sum({min(pair, key=weight.__getitem__) for pair in sides.values()})
+    in_use: dict[Tensor, tuple[Tensor, ...]] = {}  # for an alias, its buffers if the lighter branches do not run
     for node in view.nodes:
-        if node.needs & skipped:
-            node.cost = node.scratch = 0
+        sources = [b for t in node.inputs if not t.needs & skipped for b in in_use.get(t, t.buffers)]
+        if node.alias:
+            in_use.update({t: tuple(b for b in t.buffers if b in sources) for t in node.outputs})
+        elif node.needs & skipped:
+            node.cost, node.scratch, node.idle, node.reuses = 0, 0, node.reads, ()
             for tensor in node.makes:
                 tensor.size = 0
+        else:
+            node.idle = tuple(buffer for buffer in node.reads if buffer not in sources)

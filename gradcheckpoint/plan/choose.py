@@ -15,7 +15,9 @@ from gradcheckpoint.plan.search import Search
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 from gradcheckpoint.sizes import format_bytes
 
-MARGIN = 0.05  # the share of a budget that a plan leaves free, for the allocator's rounding and the model's error
+# The allocator may hand out a block up to twice the size asked for. So a plan leaves room for one more of its largest
+# allocation, but no less and no more than these shares of the budget.
+_LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.10
 _PACKING_PAYS = 0.03  # the share of the peak that packing the masks must save
 
 
@@ -49,7 +51,8 @@ def choose(
             current = search()
         return current.least_memory(nested=memory.goal == "min")
 
-    limit = int(budget * (1 - MARGIN))
+    largest = max((max(node.scratch, buffer.size) for node in view.nodes for buffer in node.makes), default=0)
+    limit = int(budget - min(max(largest, _LEAST_MARGIN * budget), _MOST_MARGIN * budget))
     plan = current.least_compute(limit)
     # Unpacking a mask costs far less than computing an op for a second time.
     if masks and (plan is None or (plan.extra_compute > 1 and saved > _PACKING_PAYS * limit)):
@@ -58,12 +61,13 @@ def choose(
         plan = current.least_compute(limit)
     plan = plan or current.least_memory(nested=True)
     if plan.peak > limit:
-        raise _budget_error(plan, budget, plain_peak)
+        need = plan.peak + 1
+        minimum = min(max(need + largest, need / (1 - _LEAST_MARGIN)), need / (1 - _MOST_MARGIN))
+        raise _budget_error(plan, budget, min(ceil(minimum), plain_peak))
     return plan
 
 
-def _budget_error(least: Timeline, budget: int, plain_peak: int) -> BudgetError:
-    minimum = min(ceil((least.peak + 1) / (1 - MARGIN)), plain_peak)
+def _budget_error(least: Timeline, budget: int, minimum: int) -> BudgetError:
     device, slot = least.peak_place()
     values = [value for value in least.alive_at(least.time_of(slot)) if least.device(value.buffer.node) == device]
     lines = []

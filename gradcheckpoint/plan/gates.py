@@ -10,11 +10,11 @@ readers need. An original that would run ahead, such as weight noise, is *moved*
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gradcheckpoint.graph.facts import Kind
-from gradcheckpoint.graph.view import Node, View
-from gradcheckpoint.plan.order import can_move, lazy_nodes
+from gradcheckpoint.graph.view import Node, View, synthetic
+from gradcheckpoint.plan.order import can_move, lazy_nodes, regrouped_products
 from gradcheckpoint.plan.steps import Plan, Step
 
 _WINDOW = 64  # how many of the latest ops an op may be made to wait for
@@ -25,7 +25,7 @@ def add_gates(view: View, plan: Plan, notable: int) -> None:
     """Set ``gates``, ``needs`` and ``is_moved`` on the steps of ``plan``."""
     originals = {step.node: step for step in plan.steps if not step.is_copy}
     allowed = _allowed_needs(view, plan)
-    _chain(plan, originals, allowed, notable)
+    _chain(plan, originals, allowed, notable, {inner for inner, _, _ in regrouped_products(view)})
     for step in plan.steps:
         if not step.is_copy and step.needs != step.node.needs:
             step.is_copy = step.is_moved = True
@@ -33,6 +33,18 @@ def add_gates(view: View, plan: Plan, notable: int) -> None:
         step.guards = _unordered(step.guards)
     for op, readers in plan.outside_guards.items():
         plan.outside_guards[op] = _unordered(readers)
+    plan.steps[:] = [part for step in plan.steps for part in _gated_at_input(step)]
+
+
+def _gated_at_input(step: Step) -> Sequence[Step]:
+    """Grappler turns a small whole power into products, which are many times faster, but not if it has a gate."""
+    node = step.node
+    if node.type != "Pow" or not step.gates or node.inputs[0].index:
+        return (step,)
+    gate = synthetic("Identity", "gate", node.inputs[:1], node, node.inputs[:1])
+    first = Step(gate, step.sources[:1], gates=step.gates, needs=step.needs)
+    step.sources, step.gates = [first, *step.sources[1:]], ()
+    return first, step
 
 
 def _unordered(readers: Sequence[Step]) -> list[Step]:
@@ -55,7 +67,9 @@ def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     return allowed
 
 
-def _chain(plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int) -> None:
+def _chain(
+    plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int, regrouped: Collection[Node]
+) -> None:
     histories: dict[str, list[Step]] = {}  # for each device, the steps that allocate or free much
     # For each step, the length of its device's history then, and a bit for each late entry that is its ancestor.
     after: dict[Step, tuple[int, int]] = {}
@@ -72,6 +86,7 @@ def _chain(plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], no
         allocates = computes and node.scratch + sum(buffer.nbytes for buffer in node.makes) >= notable
         if allocates or (computes and step.is_copy and not any(source.is_copy for source in step.sources)):
             gates = []
+            covered = 0 if node in regrouped else covered  # Grappler is about to take its input from it
             uncovered = ~covered & (1 << min(count, _WINDOW)) - 1
             while uncovered:
                 other = history[-(uncovered & -uncovered).bit_length()]
@@ -83,7 +98,9 @@ def _chain(plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], no
                     uncovered &= ~covered
             step.gates = gates
         step.needs = needs
-        if allocates or (computes and any(buffer.nbytes >= notable for buffer in node.reads)):
+        # What follows a cond cannot wait for the ops in its branches, but it can wait for their Merge.
+        reads = node.outputs[0].buffers if node.type == "Merge" else node.reads if computes else ()
+        if allocates or any(buffer.nbytes >= notable for buffer in reads):
             history.append(step)
             covered = covered << 1 | 1
         after[step] = len(history), covered & _ALL

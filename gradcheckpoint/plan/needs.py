@@ -31,7 +31,8 @@ def find_needs(view: View, fed: Collection[Tensor]) -> int:
         if node.type in ("Merge", "RefMerge"):
             first, last = node.inputs[0].needs & conditions, node.inputs[-1].needs & conditions
             needs = needs & ~conditions | first & last
-            if first != last and (len(node.inputs) != 2 or first ^ last not in opposites):
+            # One side includes the other when a cond is nested in another on the same predicate.
+            if len(node.inputs) > 2 or (first & last not in (first, last) and first ^ last not in opposites):
                 conditions |= bit(node)  # not the two sides of one cond, so when it is alive is not known
                 needs |= bit(node)
             needs |= _control_needs(node) & ~conditions

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import inf
+from types import MappingProxyType
 
 from gradcheckpoint.graph.facts import PURE, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
@@ -14,22 +17,47 @@ _LONGEST_LAZY_CHAIN = 16
 
 def eager_order(view: View) -> list[Node]:
     """Return the nodes as the executor runs an ungated graph: each as soon as its inputs are there."""
+    stand_ins = {}
+    for inner, outer, factor in regrouped_products(view):
+        flowing, stashed = inner.inputs
+        early = replace(inner, inputs=[stashed, factor], controls=(), reads=stashed.buffers, reuses=stashed.buffers)
+        reads = tuple(dict.fromkeys((*inner.makes, *flowing.buffers)))
+        stand_ins.update(
+            {inner: early, outer: replace(outer, inputs=[*outer.inputs, flowing], reads=reads, reuses=reads)}
+        )
     start: dict[Node, float] = {}
     for node in view.nodes:
-        start[node] = max([start[other] + other.cost for other in node.predecessors()], default=0.0)
-    # Ops that need only variables and feeds are all ready at once, but threads take them one chain at a time.
-    lazy = lazy_nodes(view)
+        start[node] = max([start.get(o, 0.0) + o.cost for o in stand_ins.get(node, node).predecessors()], default=0.0)
+    # Forward ops that need only variables and feeds are all ready at once, but threads take them one chain at a time.
+    lazy = {node for node in lazy_nodes(view) if node.forward and not _is_held(node)}
     order: dict[Node, None] = {}
-    for node in sorted(view.nodes, key=start.__getitem__):
-        if node not in lazy or _is_held(node):
-            _emit(node, order)
-    for node in view.nodes:
-        _emit(node, order)
-    return list(order)
+    for node in (*sorted((n for n in view.nodes if n not in lazy), key=start.__getitem__), *view.nodes):
+        _emit(node, order, stand_ins)
+    return [stand_ins.get(node, node) for node in order]
 
 
 def _is_held(node: Node) -> bool:
     return bool(node.makes) and not node.reuses and node.kind not in (Kind.DRAW, Kind.NOISE)
+
+
+def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
+    """Yield each backward ``(gradient * y) * constant`` as its inner product, its outer one and the constant.
+
+    Grappler regroups it as ``gradient * (y * constant)``. Unless it is gated, the new inner product then runs in the
+    forward pass, and is held until the backward pass.
+    """
+    readers: dict[Tensor, list[Node]] = {}
+    for node in view.nodes:
+        for buffer in node.reads if not node.forward else ():
+            readers.setdefault(buffer, []).append(node)
+    for buffer, (outer, *others) in readers.items():
+        inner = buffer.node
+        if others or inner.type != "Mul" or outer.type != "Mul" or inner.forward or not buffer.static:
+            continue
+        factors = [tensor for tensor in outer.inputs if tensor.node.constant]
+        stashed = inner.inputs[1]
+        if factors and stashed.node.forward and stashed.buffers and stashed.nbytes == buffer.nbytes:
+            yield inner, outer, factors[0]
 
 
 def lazy_nodes(view: View) -> set[Node]:
@@ -132,11 +160,11 @@ def _hurried(view: View) -> set[Node]:
     }
 
 
-def _emit(node: Node, order: dict[Node, None]) -> None:
+def _emit(node: Node, order: dict[Node, None], stand_ins: Mapping[Node, Node] = MappingProxyType({})) -> None:
     """Append ``node`` to ``order``, after those of its ancestors that are not there yet."""
     stack = [node]
     while stack:
-        missing = [other for other in stack[-1].predecessors() if other not in order]
+        missing = [other for other in stand_ins.get(stack[-1], stack[-1]).predecessors() if other not in order]
         if missing:
             stack += reversed(missing)
         else:

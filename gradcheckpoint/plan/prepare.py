@@ -91,12 +91,17 @@ def read_shapes_early(view: View, conditions: int) -> None:
     readers = readers_of(node for node in view.nodes if not node.forward)
     goals = set(view.goals)
     for node in view.nodes:
-        if node.forward or node.constant or node in goals or not node.inputs or not _reads_forward(node.inputs[0]):
+        if node.forward or node in goals or not node.inputs:
             continue
         source = node.inputs[0]
-        if any(other.needs & conditions & ~source.needs for other in node.controls):
+        is_pinned = _is_pinned_zeros(node)
+        if not is_pinned and (node.constant or not _reads_forward(source)):
             continue
-        if node.type == "ZerosLike" and source.is_float:
+        if node.needs & conditions & ~source.needs:
+            continue
+        if is_pinned:
+            early = synthetic("Zeros", "free", [source], node, node.outputs)
+        elif node.type == "ZerosLike" and source.is_float:
             early = synthetic("Zeros", "early", [changes.shape_of(source, node)], node, node.outputs)
         elif node.kind is Kind.SHAPE and node.controls:
             early = synthetic(node.type, "early", list(node.inputs), node, node.outputs)
@@ -108,6 +113,26 @@ def read_shapes_early(view: View, conditions: int) -> None:
             _reroute(readers.get(old, ()), old, new)
     changes.commit()
     drop_unread(view)
+
+
+def _is_pinned_zeros(node: Node) -> bool:
+    """The gradient of a v1 cond ties its zeros to a forward tensor by a control edge, which no copy can take over."""
+    if node.type != "Fill" or not node.outputs[0].is_float:
+        return False
+    value = node.inputs[1].node
+    if value.kind is not Kind.CONSTANT or not any(_reads_forward(t) for c in value.controls for t in c.outputs):
+        return False
+    proto = value.op.get_attr("value")
+    return not any(
+        (
+            *proto.tensor_content,
+            *proto.float_val,
+            *proto.double_val,
+            *proto.half_val,
+            *proto.scomplex_val,
+            *proto.dcomplex_val,
+        )
+    )
 
 
 def snapshot(view: View, variables: Collection[Node]) -> None:

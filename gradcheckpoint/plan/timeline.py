@@ -54,7 +54,12 @@ class Value:
 
     @property
     def end(self) -> float:
-        return inf if self.fetched else self.readers[-1].time if self.readers else self.run.time
+        if self.fetched:
+            return inf
+        for reader in reversed(self.readers):
+            if self.buffer not in reader.node.idle:
+                return reader.time
+        return self.run.time
 
 
 @dataclass(frozen=True)
