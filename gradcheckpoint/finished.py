@@ -43,6 +43,7 @@ class _Taken:
     job: Job
     losses: Sequence[tf.Tensor]
     gradients: Sequence[tf.Operation]
+    overruled: Sequence[Job] = ()  # they still get the report
 
 
 @dataclass
@@ -74,8 +75,8 @@ def rewrite_later(job: Job, losses: Sequence[tf.Tensor], gradients: Any) -> None
     ops = [x if isinstance(x, tf.Operation) else x.op for x in parts if getattr(x, "graph", None) is graph]
     calls = private_trace.when_traced(graph, _Pending()).calls
     # Inside gradcheckpoint.function, a call of gradients or rewrite has the last word on its own loss.
-    calls[:] = [call for call in calls if call.job.key == job.key or call.losses[0] is not losses[0]]
-    calls.append(_Taken(job, losses, ops))
+    same = [call for call in calls if call.job.key != job.key and call.losses[0] is losses[0]]
+    calls[:] = [*(call for call in calls if call not in same), _Taken(job, losses, ops, [call.job for call in same])]
 
 
 def after_rewrite(graph: tf.Graph, key: Any, callback: F) -> F:
@@ -98,7 +99,7 @@ def _pinned(call: _Taken) -> _Taken:
     for op in call.gradients:
         with tf.control_dependencies([op]):
             gradients.append(tf.no_op())
-    return _Taken(call.job, losses, gradients)
+    return replace(call, losses=losses, gradients=gradients)
 
 
 def _losses(*calls: _Taken) -> list[tf.Tensor]:
@@ -159,7 +160,7 @@ def _rewrite(graph: tf.Graph, stages: list[list[_Taken]]) -> None:
     # Only the last stage sees the whole step.
     for message in analysis.warnings if any(job.warns for job in jobs) else ():
         warnings.warn(message, CheckpointWarning, stacklevel=2)
-    for job in jobs:
+    for job in dict.fromkeys([*jobs, *(job for stage in stages for call in stage for job in call.overruled)]):
         job.on_report(replace(analysis.report, peak_before=plain_peak) if plain_peak else analysis.report)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,8 +50,8 @@ def function(
 def _function(step: Any, options: Options, arguments: dict[str, Any]) -> Any:
     if not callable(step):
         raise ConfigError(f"step must be a function; got {step!r:.80}. Options go by keyword, as in memory='auto'")
-    latest: list[Report] = []
-    rewriter = Rewriter(options, lambda report: latest.__setitem__(slice(None), [report]))
+    latest: deque[Report] = deque(maxlen=1)
+    rewriter = Rewriter(options, latest.append)
     result = tf.function(rewriter.wrap(step), **arguments)
 
     # TensorFlow makes the function of a bound method from the class of the unbound one.
@@ -103,8 +104,9 @@ class Rewriter:
     def _tracing(self, values: Any, keywords: Any, inputs: Any) -> Iterator[None]:
         graph = tf.compat.v1.get_default_graph()
         if tf.executing_eagerly() or not private_trace.is_being_traced(graph):
-            message = "the step is not traced as a tf.function, so nothing is recomputed; use recompute_grad there"
-            warnings.warn(message, CheckpointWarning, stacklevel=4)
+            if not tf.inside_function():  # AutoGraph tries a loop's body in a graph that it throws away
+                message = "the step is not traced as a tf.function, so nothing is recomputed; use recompute_grad there"
+                warnings.warn(message, CheckpointWarning, stacklevel=4)
             yield
             return
         # The replicas of a strategy call the step once each, in one graph.
@@ -152,8 +154,9 @@ class _Trace:
     def __init__(self, rewriter: Rewriter, graph: tf.Graph) -> None:
         self.rewriter, self.graph = rewriter, graph
         self.key = object()  # a nested function is traced anew for it, so that no other caller shares the edits
-        self.job = finished.Job(self.key, self._options, rewriter.on_report)
-        self.has_gradients = False
+        self.job = finished.Job(self.key, self._options, self._note_report)
+        self._around = _traces_around(graph)
+        self._is_rewritten = False
         self._sizes: list[tuple[tf.Tensor, Shape]] = []
         self._named: dict[str, list[tf.Tensor]] = {}
         self._unfound = {*rewriter.options.keep, *(key for key, _ in rewriter.options.shapes)}
@@ -163,11 +166,17 @@ class _Trace:
         for name, tensor in named.items():
             self._named.setdefault(name, []).extend([tensor] if hasattr(tensor, "op") else [])
 
+    def _note_report(self, report: Report) -> None:
+        for trace in (self, *self._around):
+            trace._is_rewritten = True
+            trace.rewriter.on_report(report)
+
     def _options(self, graph: tf.Graph) -> Options:
         options = self.rewriter.options
         sizes = [(found, shape) for tensor, shape in self._sizes for found in _seen_in(graph, tensor)]
         sizes = [(tensor, shape) for tensor, shape in sizes if tensor.shape.is_compatible_with(shape)]
-        sizes += [(tensor, shape) for name, shape in options.shapes for tensor in self._find(graph, name, "shapes")]
+        for name, shape in options.shapes:
+            sizes += [(tensor, _filled(tensor.shape, shape)) for tensor in self._find(graph, name, "shapes")]
         keep = [tensor for name in options.keep for tensor in self._find(graph, name, "keep")]
         return replace(options, shapes=tuple(sizes), keep=tuple(keep))
 
@@ -189,12 +198,19 @@ class _Trace:
 
     def __call__(self) -> None:
         """Check the trace when it has ended."""
-        if not self.has_gradients:
-            message = "the step takes no gradients, so nothing is recomputed; put the tape inside it"
+        if not self._is_rewritten:
+            message = "the step uses no result of tape.gradient or tf.gradients, so nothing is recomputed"
             warnings.warn(message, CheckpointWarning, stacklevel=2)
             return
         for name in sorted(self._unfound):
             self._refuse(name)
+
+
+def _filled(traced: tf.TensorShape, given: Shape) -> Shape:
+    """A size that a trace knows, such as that of a last, smaller batch, overrides the one given."""
+    if traced.rank != len(given):
+        return given
+    return tuple(size if known is None else known for known, size in zip(traced, given))
 
 
 def _lookup(graph: tf.Graph, name: str, role: str) -> list[tf.Tensor]:
@@ -228,8 +244,6 @@ def _note_gradients(targets: Sequence[Any], gradients: Any) -> None:
     traces = _traces_around(graph)
     if losses and traces and private_trace.is_being_traced(graph):
         finished.rewrite_later(traces[0].job, losses, gradients)
-        for trace in traces:
-            trace.has_gradients = True
 
 
 def _cache_key() -> object:

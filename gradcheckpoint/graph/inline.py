@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import marks, private, walk
+from gradcheckpoint.graph import marks, private, private_tape, walk
 from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
 from gradcheckpoint.graph.view import Branch, Node, Tensor, spec, synthetic
 
@@ -49,6 +49,7 @@ class Inliner:
         self._add = add
         self._bodies: dict[str, Body] = {}
         self._is_compiled = False
+        self._is_under_tape: bool | None = None
         self._tests: dict[tuple[Tensor, int], Tensor] = {}
         # Once an If has a gradient, it hands its intermediates out wrapped in optionals.
         self._wrapped: dict[Tensor, dict[tuple[Tensor, int], Tensor]] = {}
@@ -70,8 +71,12 @@ class Inliner:
         """Return whether ``op`` has to stay one op."""
         # The first op asked about is in the graph itself, and the ops of bodies share its fate.
         self._is_compiled = self._is_compiled or private.is_compiled(op)
+        if self._is_under_tape is None:
+            self._is_under_tape = op.graph.building_function and private_tape.any_tape_records()
         if self._is_compiled:  # XLA inlines calls, but it has no Switch and Merge
             return op.type not in CALLS or self.bodies(op)[0].opaque
+        if op.type not in CALLS and self._is_under_tape:
+            return True  # TensorFlow cannot take the gradient of a function that holds them
         attributes = op.node_def.attr
         return (
             any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)

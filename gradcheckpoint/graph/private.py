@@ -125,7 +125,8 @@ def control_readers(op: tf.Operation) -> list[tf.Operation]:
 
 def function_body(op: tf.Operation, name: str) -> Any:
     """Return a fresh ``FuncGraph`` of the function ``name`` that ``op`` calls."""
-    return control_flow_util_v2.get_func_graph(op, None, name)
+    with op.graph.as_default():  # while eager, an imported function would be registered process-wide
+        return control_flow_util_v2.get_func_graph(op, None, name)
 
 
 def is_branch(graph: tf.Graph) -> bool:

@@ -1,21 +1,21 @@
-"""Keras 3. ``recompute`` works on the TensorFlow, JAX and PyTorch backends, and ``enable`` on TensorFlow."""
+"""Keras. ``recompute`` works on every backend of Keras 3, and ``enable`` on TensorFlow, with Keras 2 too."""
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradcheckpoint.hosts.keras.layers import recompute
-
 if TYPE_CHECKING:
+    from gradcheckpoint.hosts.keras.layers import recompute
     from gradcheckpoint.hosts.keras.training import enable
 
 __all__ = ["enable", "recompute"]
 
+# Loaded on first use: one needs TensorFlow, and the other Keras 3.
+_HOMES = {"enable": "training", "recompute": "layers"}
+
 
 def __getattr__(name: str) -> Any:
-    if name != "enable":
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # Loaded on first use, so that the other backends need no TensorFlow.
-    from gradcheckpoint.hosts.keras.training import enable
-
-    return enable
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

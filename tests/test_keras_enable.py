@@ -1,0 +1,145 @@
+"""``hosts.keras.enable`` trains to the weights of the plain model. TensorFlow 2.13 runs these with Keras 2."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_close, data
+
+import gradcheckpoint
+from gradcheckpoint import measure
+from gradcheckpoint.hosts.keras import enable
+
+pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")
+IS_KERAS_3 = keras.__version__ >= "3"
+
+
+def stack(depth=3, width=16, dtype=None, kind=keras.Model, extra=lambda h: h):
+    x = h = keras.Input((width,))
+    for _ in range(depth):
+        h = keras.layers.Dense(width, use_bias=False, dtype=dtype)(h)
+        h = keras.layers.Activation("tanh", dtype=dtype)(keras.layers.BatchNormalization(dtype=dtype)(h))
+        h = extra(keras.layers.Dropout(0.1, dtype=dtype)(h))
+    return kind(x, keras.layers.Activation("linear", dtype="float32")(h), name="stack")
+
+
+def twins(build, optimizer=lambda: keras.optimizers.SGD(0.1), options=None, **compiling):
+    models = []
+    for _ in range(2):
+        keras.utils.set_random_seed(5)
+        models.append(build())
+        models[-1].compile(optimizer(), "mse", **compiling)
+    return *models, enable(models[1], **options or {"memory": "auto"})
+
+
+def fit_both(plain, ours, x=None, y=None, tolerance=1e-4, **arguments):
+    x, y = data(80, 16) if x is None else x, data(80, 16, seed=1) if y is None else y
+    losses = []
+    for model in (plain, ours):
+        tf.random.set_seed(1)
+        history = model.fit(x, y, **{"batch_size": 32, "epochs": 2, **arguments}, shuffle=False, verbose=0)
+        losses.append(history.history["loss"])
+    assert_close([losses[1], *ours.get_weights()], [losses[0], *plain.get_weights()], tolerance)
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="the target is set for Keras 3")
+def test_20_blocks_peak_under_035_and_reach_the_same_weights():
+    plain, ours, _ = twins(lambda: stack(20, 32))
+    x, y = tf.constant(data(4096, 32)), tf.constant(data(4096, 32, seed=1))
+    peaks = []
+    for model in (plain, ours):
+        tf.random.set_seed(1)
+        peaks.append(measure.peak_bytes(lambda model=model: model.train_on_batch(x, y), repeats=2))
+    assert peaks[1] < 0.35 * peaks[0]
+    assert_close(ours.get_weights(), plain.get_weights(), 1e-3)
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="XLA ignores the seeds of Keras 2's dropout")
+def test_xla():
+    plain, ours, reports = twins(lambda: stack(2), jit_compile=True)
+    fit_both(plain, ours, batch_size=40)
+    assert reports[-1].recomputed
+
+
+def test_a_last_smaller_batch_and_several_steps_in_one_call():
+    options = {"memory": "auto", "shapes": {"x": (32, 16)}}
+    plain, ours, reports = twins(stack, lambda: keras.optimizers.Adam(clipnorm=1.0), options, steps_per_execution=2)
+    fit_both(plain, ours, tolerance=1e-3)
+    assert (32, 16) in {entry.shape for entry in reports[-1].recomputed}
+
+
+def test_mixed_precision_with_loss_scaling():
+    def optimizer():
+        return keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(0.1))
+
+    plain, ours, reports = twins(lambda: stack(dtype="mixed_float16"), optimizer)
+    fit_both(plain, ours, tolerance=2e-2, batch_size=40)
+    assert reports[-1].recomputed
+
+
+class Penalized(keras.layers.Layer):
+    def call(self, h):
+        with gradcheckpoint.scope():
+            h = tf.sin(tf.sin(h))
+            self.add_loss(0.1 * tf.reduce_mean(tf.square(h)))
+        return h
+
+
+class OwnStep(keras.Model):
+    def train_step(self, batch):
+        x, y = batch
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.abs(self(x, training=True) - y)) + sum(self.losses)
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, self.trainable_weights), self.trainable_weights))
+        return {"own": loss}
+
+
+@pytest.mark.filterwarnings("ignore:scope.. has no effect")
+def test_scopes_add_loss_and_a_custom_train_step():
+    plain, ours, reports = twins(lambda: stack(2, kind=OwnStep, extra=lambda h: Penalized()(h)), options={"keep": []})
+    for model in (plain, ours):
+        tf.random.set_seed(1)
+        model.fit(data(64, 16), data(64, 16, seed=1), shuffle=False, verbose=0)
+    assert_close(ours.get_weights(), plain.get_weights())
+    assert all("Sin" in entry.name for entry in reports[-1].recomputed) and reports[-1].recomputed
+
+
+def test_masks_embeddings_attention_and_a_recurrent_layer():
+    def build():
+        ids = keras.Input((6,), dtype="int32")
+        h = keras.layers.Embedding(20, 8, mask_zero=True)(ids)
+        for _ in range(2):
+            h = keras.layers.LayerNormalization()(keras.layers.MultiHeadAttention(2, 4, use_bias=False)(h, h))
+        return keras.Model(ids, keras.layers.GRU(4)(h))
+
+    plain, ours, reports = twins(build)
+    ids = np.arange(64 * 6).reshape(64, 6) % 19 + 1
+    ids[::2, 3:] = 0
+    fit_both(plain, ours, ids, data(64, 4), tolerance=1e-3, epochs=1)
+    assert reports[-1].recomputed
+
+
+def test_the_model_saves_without_a_trace_of_gradcheckpoint(tmp_path):
+    _, model, first = twins(lambda: stack(3))
+    x = data(32, 16)
+    second = enable(model, memory="min")
+    model.train_on_batch(x, x)
+    assert second and not first
+    path = tmp_path / "model.keras"
+    model.save(path)
+    assert b"gradcheckpoint" not in path.read_bytes()
+    loaded = keras.models.load_model(path)
+    assert "train_step" not in vars(loaded)
+    assert_close([loaded(x)], [model(x)])
+
+
+def test_misuse():
+    with pytest.raises(gradcheckpoint.ConfigError, match="takes a Keras model"):
+        enable(keras.layers.Dense(2))
+    x = data(8, 16)
+    _, model, _ = twins(lambda: stack(1), options={"memory": "auto", "shapes": {"ids": (8, 16)}})
+    with pytest.raises(gradcheckpoint.ConfigError, match=r"no input named 'ids'; it has x, y"):
+        model.train_on_batch(x, x)
+    _, model, _ = twins(lambda: stack(1), run_eagerly=True)
+    with pytest.warns(gradcheckpoint.CheckpointWarning, match="not traced"):
+        model.train_on_batch(x, x)
