@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import cycles, marks, private, walk
+from gradcheckpoint.errors import CycleError
+from gradcheckpoint.graph import anatomy, cycles, loops, marks, private, stacks, walk
 from gradcheckpoint.graph.facts import EXITS, Kind, kind_of
 from gradcheckpoint.graph.inline import CALLS, INLINED, Inliner
-from gradcheckpoint.graph.shapes import Sizer
+from gradcheckpoint.graph.loops import CARRIED, INVARIANT, Held, Loop, Slot
+from gradcheckpoint.graph.shapes import ASSUMED_SIZE, Sizer
 from gradcheckpoint.graph.view import Node, Tensor, View
+
+_WHILES = ("While", "StatelessWhile")
 
 
 class InsideLoopError(Exception):
-    """A loss or a target is made inside a v1 loop, which the view shows as one node."""
+    """Some of the losses and targets are made inside a v1 loop, and others outside it."""
 
 
 def read(
     losses: Sequence[tf.Tensor], targets: Sequence[Any], shapes: dict[str, tuple[int, ...]], closed: bool = False
 ) -> View:
-    """Return the view of ``losses`` and ``targets`` (tensors and ops). ``shapes`` is keyed by tensor name."""
+    """Return the view of ``losses`` and ``targets`` (tensors and ops). ``shapes`` is keyed by tensor name.
+
+    If they all lie in the body of one v1 loop, it is the view of one iteration.
+    """
     roots = [item if isinstance(item, tf.Operation) else item.op for item in (*losses, *targets)]
     ops = walk.in_order(roots)
-    frames = walk.outer_frames(ops)
-    for op in roots:
-        if op in frames and op.type not in EXITS:
-            raise InsideLoopError(marks.describe(op))
-    reader = _Reader(ops, roots, shapes, closed)
-    reader.read_all(ops, frames)
-    return View(
+    frames = walk.frames(ops)
+    paths = {frames.get(op, ())[: -1 if op.type in EXITS else None]: op for op in roots}
+    if len(paths) > 1:
+        raise InsideLoopError(marks.describe(paths[max(paths, key=len)]))
+    reader = top = _Reader(ops, roots, frames, shapes, closed)
+    reader.read_all(ops)
+    around = []
+    for _ in next(iter(paths)):
+        around.append((reader.nodes, reader.by_op[roots[0]].loop))
+        reader = reader.bodies[around[-1][1]]
+    view = View(
         nodes=reader.nodes,
         losses=[reader.tensor(loss) for loss in losses],
         fetches=[reader.tensor(item) for item in targets if not isinstance(item, tf.Operation)],
@@ -40,24 +52,31 @@ def read(
         closed=closed,
         by_op=reader.by_op,
         inlined=reader.inlined,
-        assumed=reader.sizer.assumed,
-        unknown=reader.sizer.unknown,
+        assumed=top.sizer.assumed,
+        unknown=top.sizer.unknown,
     )
+    return loops.iteration(view, around) if around else view
 
 
 class _Reader:
+    """Reads the graph itself, or the body of one loop."""
+
     def __init__(
-        self, ops: list[tf.Operation], roots: list[tf.Operation], given: dict[str, tuple[int, ...]], closed: bool
+        self,
+        ops: list[tf.Operation],
+        roots: list[tf.Operation],
+        frames: dict[tf.Operation, tuple[str, ...]],
+        given: dict[str, tuple[int, ...]],
+        closed: bool,
     ) -> None:
-        self.nodes: list[Node] = []
-        self.by_op: dict[tf.Operation, Node] = {}
-        self.inlined: dict[tf.Operation, tuple[list[Tensor], Node]] = {}
         self._graph = roots[0].graph
         self._roots = set(roots)
         self._closed = closed
-        self._outputs: dict[tf.Operation, list[Tensor]] = {}
+        self._frames = frames
+        self._depth = 0  # the number of v1 loops around what it reads
+        self._caller: Node | None = None  # the loop whose body it reads
+        self._function = ""  # the name of the innermost functional loop around what it reads
         self._shapes = {op: [private.static_shape(tensor) for tensor in op.outputs] for op in ops}
-        self._inliner = Inliner(self.nodes, self._add)
         self._devices: dict[str, str] = {}
         self._dtypes: dict[Any, tuple[str, int]] = {}
         self._default_device = "GPU:0" if tf.config.list_physical_devices("GPU") else "CPU:0"
@@ -66,71 +85,208 @@ class _Reader:
             for op, shapes in self._shapes.items()
             for shape, tensor in zip(shapes, op.outputs)
         )
-        self.sizer = Sizer(given, dynamic)
+        self.sizer = Sizer(given, dynamic or bool(frames) or any(op.type in _WHILES for op in ops))
+        self._start()
+
+    def _start(self) -> None:
+        self.nodes: list[Node] = []
+        self.by_op: dict[tf.Operation, Node] = {}
+        self.inlined: dict[tf.Operation, tuple[list[Tensor], Node]] = {}
+        self.bodies: dict[Loop, _Reader] = {}
+        self._outputs: dict[tf.Operation, list[Tensor]] = {}
+        self._inliner = Inliner(self.nodes, self._add)
+        self._stacks = stacks.Linker(self.sizer.arrays)
 
     def tensor(self, real: tf.Tensor) -> Tensor:
         return self._outputs[real.op][real.value_index]
 
-    def read_all(self, ops: list[tf.Operation], frames: dict[tf.Operation, str]) -> None:
-        loops: dict[str, list[tf.Operation]] = {}
+    def read_all(self, ops: list[tf.Operation], plumbing: dict[tf.Operation, tf.Tensor] | None = None) -> None:
+        depth, plumbing = self._depth, plumbing or {}
+        frames = {op: path[depth] for op in ops if len(path := self._frames.get(op, ())) > depth}
+        members: dict[str, list[tf.Operation]] = {}
         for op, frame in frames.items():
-            loops.setdefault(frame, []).append(op)
+            members.setdefault(frame, []).append(op)
 
         def predecessors(unit: Any) -> list[Any]:
-            members = loops.get(unit, [unit])
-            earlier = [other for op in members for other in (*(t.op for t in op.inputs), *op.control_inputs)]
+            if unit in plumbing:
+                return [] if plumbing[unit].op in self.by_op else [frames.get(plumbing[unit].op, plumbing[unit].op)]
+            inside = members.get(unit, [unit])
+            earlier = [other for op in inside for other in (*(t.op for t in op.inputs), *op.control_inputs)]
+            earlier = [other for other in earlier if other not in self.by_op and other not in late.get(unit, ())]
             return [frames.get(other, other) for other in earlier if frames.get(other, other) != unit]
 
-        units = cycles.sort((frames.get(op, op) for op in ops), predecessors, str) if loops else ops
+        def sort() -> list[Any]:
+            units = (frames.get(op, op) for op in ops)
+            return cycles.sort(units, predecessors, lambda u: u if isinstance(u, str) else marks.describe(u))
+
+        late: dict[str, set[tf.Operation]] = {}
+        try:
+            units = sort() if members else ops
+        except CycleError:
+            # Under control_dependencies, tf.gradients gives a forward loop a counter that waits for the loop's results.
+            for frame, inside in members.items():
+                late[frame] = walk.descendants(op for op in inside if op.type in EXITS)
+            units = sort()
         for unit in units:
             if isinstance(unit, str):
-                self._read_loop(unit, loops[unit])
+                self._read_frame(unit, members[unit])
                 continue
-            node = Node(unit.name, unit.type, kind_of(unit.type), [self.tensor(tensor) for tensor in unit.inputs])
+            if unit in plumbing:
+                node = Node(unit.name, "Identity", Kind.ALIAS, [self.tensor(plumbing[unit])])
+            else:
+                node = Node(unit.name, unit.type, kind_of(unit.type), [self.tensor(tensor) for tensor in unit.inputs])
+                node.controls = [self.by_op[op] for op in unit.control_inputs]
             node.op, node.placed = unit, True
-            node.controls = [self.by_op[op] for op in unit.control_inputs]
             if node.kind is not Kind.CONSTANT:
                 node.scope = marks.read(unit, marks.SCOPE)
+            if self._caller is not None and unit.graph is not self._graph:
+                # The names and the scopes that are open around a functional loop do not reach its body.
+                node.name = loops.qualified(node.name, self._function)
+                node.scope = self._caller.scope if node.scope is None else node.scope
             self._outputs[unit], self.by_op[unit] = self._add(node)
 
     def _add(self, node: Node) -> tuple[list[Tensor], Node]:
         """Complete a node that has an op. Return the tensors that stand for its outputs, and the node for its end."""
         op = node.op
         node.device = self._device(op) if op.device or node.placed else node.device
-        if node.type in INLINED and self._may_inline(node):
+        if self._caller is not None and not op.device:
+            node.device = self._caller.device
+        parts = None
+        if node.type in INLINED and self._caller is not None and node.placed:
+            parts = self._look_into(node)
+        elif node.type in INLINED and self._may_inline(node):
             result = self._inliner.inline(node)
             if node.placed:
                 self.inlined[op] = result
             return result
         node.effect = walk.has_effect(op)
-        self._finish(node, op.outputs)
-        return node.outputs, node
+        self._declare(node, op.outputs)
+        if node.type in _WHILES:
+            self._read_body(node, anatomy.of_while(op), {t.ref(): mine for t, mine in zip(op.inputs, node.inputs)})
+        elif parts:
+            for part, tensor, known in zip(parts, node.outputs, self._known(op.outputs)):
+                self.sizer.pass_on(part, tensor, None if tensor.dtype == "variant" else known, False)
+                tensor.itemsize = part.itemsize
+        else:
+            self.sizer.size(node, self._known(op.outputs))
+            if self.sizer.arrays:
+                self._stacks.hold_contents(node, self._caller is None)
+            if node.type == "OptionalFromValue" and self._caller is not None:
+                node.outputs[0].shape, node.outputs[0].itemsize = node.inputs[0].shape, node.inputs[0].itemsize
+        self.nodes.append(node)
+        return node.outputs[: len(op.outputs)], node
 
-    def _finish(self, node: Node, outputs: Sequence[tf.Tensor]) -> None:
-        known = []
+    def _declare(self, node: Node, outputs: Sequence[tf.Tensor]) -> None:
         for index, real in enumerate(outputs):
             dtype = real.dtype
             if dtype not in self._dtypes:
                 base = dtype.base_dtype
                 self._dtypes[dtype] = base.name, 0 if base.name in ("string", "resource", "variant") else base.size
-            node.outputs.append(Tensor(node, index, *self._dtypes[dtype], (), real=real if node.placed else None))
-            known.append(self._shapes[real.op][real.value_index] if node.placed else private.static_shape(real))
-        self.sizer.size(node, known)
-        self.nodes.append(node)
+            # A list that a loop hands out may be a stack, or full of items.
+            kind = Held if node.type in _WHILES and dtype == tf.variant else Tensor
+            node.outputs.append(kind(node, index, *self._dtypes[dtype], (), real=real if node.placed else None))
 
-    def _read_loop(self, name: str, members: list[tf.Operation]) -> None:
-        inside = set(members)
-        ports = [(op, slot) for op in members for slot, tensor in enumerate(op.inputs) if tensor.op not in inside]
+    def _known(self, tensors: Sequence[tf.Tensor]) -> list[Any]:
+        shapes = self._shapes
+        return [shapes[t.op][t.value_index] if t.op in shapes else private.static_shape(t) for t in tensors]
+
+    def _look_into(self, node: Node) -> list[Tensor] | None:
+        """In a body, a cond or a call stays one op. Return what its outputs would be if it did not, for their sizes."""
+        if self._inliner.is_opaque(node.op):
+            return None
+        count = len(self.nodes)
+        outputs = self._inliner.inline(node)[0]
+        del self.nodes[count:]
+        return outputs
+
+    def _read_frame(self, name: str, members: list[tf.Operation]) -> None:
+        by_op = self.by_op  # it has all that comes before the loop
+        own = [op for op in members if len(self._frames[op]) == self._depth + 1]
+        ports = [(op, slot) for op in members for slot, tensor in enumerate(op.inputs) if tensor.op in by_op]
         node = Node(name, "Loop", Kind.LOOP, [self.tensor(op.inputs[slot]) for op, slot in ports])
         node.op, node.placed, node.ports, node.members = members[0], True, ports, members
-        node.controls = [self.by_op[other] for op in members for other in op.control_inputs if other not in inside]
+        node.controls = [by_op[other] for op in members for other in op.control_inputs if other in by_op]
+        node.near = next((t.op for op, slot in ports if (t := op.inputs[slot]).op.type not in EXITS), None)
         node.device = self._device(members[-1])
         node.scope = next(filter(None, (marks.read(op, marks.SCOPE) for op in members)), None)
         node.effect = any(walk.has_effect(op) for op in members)
-        exits = [op for op in members if op.type in EXITS]
-        self._finish(node, [op.outputs[0] for op in exits])
+        exits = [op for op in own if op.type in EXITS]
+        self._declare(node, [op.outputs[0] for op in exits])
         self._outputs.update((op, [tensor]) for op, tensor in zip(exits, node.outputs))
         self.by_op.update(dict.fromkeys(members, node))
+        starts = {op.inputs[slot].ref(): tensor for (op, slot), tensor in zip(ports, node.inputs)}
+        self._read_body(node, anatomy.of_frame(members, own), starts)
+        self.nodes.append(node)
+
+    def _inside(self, node: Node, graph: Any, ops: list[tf.Operation]) -> _Reader:
+        reader = copy.copy(self)
+        reader._caller, reader._depth = node, self._depth + 1
+        if graph is not None:
+            reader._frames, reader._depth, reader._function = walk.frames(ops), 0, node.name
+        reader._start()
+        return reader
+
+    def _read_body(self, node: Node, parts: anatomy.Anatomy, starts: dict[Any, Tensor]) -> None:
+        """Set ``node.loop``, and size the node's outputs: a loop variable is taken to end as large as it starts."""
+        sizer, unknown = self.sizer, len(self.sizer.unknown)
+        sizer.follow_values()  # in case the loop lies in a cond or a call
+        body = self._inside(node, parts.body, parts.ops)
+        slots = []
+        for entrance in parts.entrances:
+            op = entrance.inside.op
+            way_in = (
+                Node(op.name, CARRIED, Kind.LOOP, [])
+                if entrance.is_carried
+                else Node(op.name, INVARIANT, Kind.READ, [])
+            )
+            way_in.op, way_in.placed, way_in.device = op, True, node.device
+            body._declare(way_in, op.outputs)
+            start = starts.get(entrance.start.ref(), way_in.outputs[0])
+            sizer.pass_on(start, way_in.outputs[0], private.static_shape(entrance.inside), not entrance.is_carried)
+            body.nodes.append(way_in)
+            body._outputs[op], body.by_op[op] = way_in.outputs, way_in
+            slots.append(Slot(start, way_in.outputs[0]))
+        body.read_all(parts.ops, parts.plumbing)
+        results = {real.ref(): t for real, t in zip(self._real_outputs(node), node.outputs)}
+        for slot, entrance in zip(slots, parts.entrances):
+            slot.following = None if entrance.following is None else body.tensor(entrance.following)
+            slot.result = None if entrance.result is None else results[entrance.result.ref()]
+            if slot.result is not None:
+                source = slot.start if slot.following is None or slot.start in sizer.arrays else slot.following
+                sizer.pass_on(source, slot.result, private.static_shape(entrance.result), slot.following is None)
+        view = View(body.nodes, [], [], [], len(body.nodes), by_op=body.by_op)
+        node.loop = loop = Loop(node, view, slots, parts.body, {body.by_op[op] for op in parts.plumbing})
+        self.bodies[loop] = body
+        self._stacks.find_forward(loop)
+        if loop.forward is not None:
+            loop.trips = loop.forward.trips
+            del sizer.unknown[unknown:]  # it only mirrors the forward loop
+        else:
+            trips = self._count_trips(loop, parts, body)
+            loop.trips = ASSUMED_SIZE if trips is None else trips
+            if trips is None:
+                sizer.unknown.append(Held(node, 0, "int32", 4, (loop.trips,), label=f"the iterations of {node.name}"))
+            sizer.unknown += [s.result for s in slots if s.result and s.following and _grows(s.inside, s.following)]
+        self._stacks.add(loop, self._caller is None)
+
+    @staticmethod
+    def _real_outputs(node: Node) -> Sequence[tf.Tensor]:
+        return [tensor.real for tensor in node.outputs] if node.members else node.op.outputs
+
+    def _count_trips(self, loop: Loop, parts: anatomy.Anatomy, body: _Reader) -> int | None:
+        if parts.cond is not None:
+            ops = anatomy.ops_of(parts.cond)
+            body = self._inside(loop.node, parts.cond, ops)
+            for argument, slot in zip(parts.cond.inputs, loop.slots):
+                body._outputs[argument.op], body.by_op[argument.op] = [slot.inside], slot.inside.node
+            body.read_all(ops)
+        trips = (
+            None if parts.test is None else loops.count_trips(loop.slots, body.tensor(parts.test), self.sizer.number)
+        )
+        if trips is None:  # it cannot read more items than its inputs have
+            arrays = (self.sizer.arrays.get(slot.start) for slot in loop.slots)
+            trips = min((array.length for array in arrays if array and array.length), default=None)
+        return trips
 
     def _may_inline(self, node: Node) -> bool:
         """The op stays in the graph, so it is inlined only where it will not run too, or where that does no harm."""
@@ -159,3 +315,7 @@ class _Reader:
             local = f"{device.device_type}:{device.device_index or 0}" if device.device_type else self._default_device
             self._devices[name] = task + local
         return self._devices[name]
+
+
+def _grows(before: Tensor, after: Tensor) -> bool:
+    return before.shape != after.shape and before.dtype != "variant"

@@ -13,12 +13,15 @@ from typing import Any, Optional
 import numpy as np
 import tensorflow as tf
 
-from gradcheckpoint.graph import private
+from gradcheckpoint.graph import private, private_loops
+from gradcheckpoint.graph.arrays import Arrays
 from gradcheckpoint.graph.facts import PURE, SWITCHES, Kind
+from gradcheckpoint.graph.loops import unwrapped
 from gradcheckpoint.graph.view import Node, Tensor
 
 ASSUMED_SIZE = 32
 _LONGEST_VALUE = 64
+_MOST_UNKNOWN = 8
 
 Partial = Optional[tuple[Optional[int], ...]]
 
@@ -29,19 +32,23 @@ class Sizer:
     def __init__(self, given: dict[str, tuple[int, ...]], dynamic: bool) -> None:
         self.assumed: list[Tensor] = []
         self.unknown: list[Tensor] = []
+        self.arrays = Arrays()
         self._given = given
-        self._dynamic = dynamic  # whether any shape is open; if none is, values are of no use
+        self._dynamic = dynamic  # whether there is an open shape or a loop; if not, values are of no use
         self._values: dict[Tensor, Any] = {}
+        self._handles: dict[Tensor, Tensor] = {}  # a handle in a loop: the same outside all loops
         self._answers: dict[Any, list[tuple[Partial, Any]]] = {}
         self._scratch = tf.Graph()
 
     def size(self, node: Node, known: list[Partial]) -> None:
         """Set the shapes of the node's outputs, of which ``known`` is what the graph says."""
         outputs = node.outputs
-        answers: list[tuple[Partial, Any]] = []
         for tensor, shape in zip(outputs, known):
             tensor.static = shape is not None and None not in shape
-        if not all(tensor.static for tensor in outputs) or (self._dynamic and self._may_have_value(node, known)):
+        answers = self.arrays.follow(node, self._value) or []
+        if not answers and (
+            not all(tensor.static for tensor in outputs) or (self._dynamic and self._may_have_value(node, known))
+        ):
             answers = self._infer(node)
         for index, (tensor, shape) in enumerate(zip(outputs, known)):
             inferred, value = answers[index] if index < len(answers) else (None, None)
@@ -49,10 +56,30 @@ class Sizer:
             if value is not None:
                 self._values[tensor] = value
 
+    def follow_values(self) -> None:
+        """Evaluate short integer tensors from here on."""
+        self._dynamic = True
+
+    def pass_on(self, source: Tensor, tensor: Tensor, known: Partial, is_unchanged: bool) -> None:
+        """Size ``tensor``, which is ``source`` on the other side of a loop's edge."""
+        tensor.static = known is not None and None not in known
+        tensor.shape = known if tensor.static else self._given.get(tensor.name, source.shape)  # type: ignore[assignment]
+        if tensor.dtype == "resource":
+            self._handles[tensor] = self._handles.get(unwrapped(source), unwrapped(source))
+        if source in self.arrays:
+            self.arrays[tensor] = self.arrays[source]
+        if is_unchanged and self._value(source) is not None:
+            self._values[tensor] = self._values[source]
+
+    def number(self, tensor: Tensor) -> int | None:
+        """Return the value of an integer scalar, if it follows from the sizes."""
+        value = self._value(tensor)
+        return None if value is None or value.size != 1 else int(value.item())
+
     def _may_have_value(self, node: Node, known: list[Partial]) -> bool:
         if node.kind not in PURE or not node.outputs or not _is_index(node.outputs[0].dtype, known[0]):
             return False
-        return node.kind is Kind.SHAPE or self._value(node.inputs[0]) is not None
+        return node.kind is Kind.SHAPE or node.type == "Minimum" or self._value(node.inputs[0]) is not None
 
     def _value(self, tensor: Tensor) -> Any:
         node = tensor.node
@@ -74,11 +101,19 @@ class Sizer:
         if node.type == "Merge":
             largest = max(inputs, key=lambda tensor: tensor.nbytes)
             return [(largest.shape, self._value(largest))]
+        if node.type == "VariableShape" and (whole := self._variable_shape(inputs[0])) and None not in whole:
+            return [((len(whole),), np.array(whole, node.outputs[0].dtype))]
+        if node.type == "ReadVariableOp":
+            return [(self._variable_shape(inputs[0]), None)]
         if node.type == "ResourceGather":
             shape = private.static_shape(node.op.outputs[0])
+            if shape is None and (whole := self._variable_shape(inputs[0])):
+                return [(inputs[1].shape + whole[1:], None)]
             return [(inputs[1].shape + (shape or ())[len(inputs[1].shape) :], None)]
-        if node.kind is Kind.LOOP:
-            return self._loop_outputs(node)
+        if node.type == "Minimum" and all(tensor.static and not tensor.shape for tensor in inputs):
+            # A loop's length is often the least of a size and of something fed. Memory must suffice for the size.
+            bounds = [value for value in map(self._value, inputs) if value is not None]
+            return [((), min(bounds, default=None))]
         if not inputs or any(tensor.dtype in ("resource", "variant") for tensor in inputs):
             return []
         node_def = private.NodeDef(op=node.type)
@@ -94,14 +129,11 @@ class Sizer:
             self._answers[key] = self._ask(node, node_def, values)
         return self._answers[key]
 
-    def _loop_outputs(self, node: Node) -> list[tuple[Partial, Any]]:
-        """Take a loop variable to end with the shape that it starts with."""
-        if not node.members:
-            return [(tensor.shape, None) for tensor in node.inputs]
-        entering = {op: tensor for (op, _), tensor in zip(node.ports, node.inputs)}
-        merges = [tensor.real.op.inputs[0].op.inputs[0].op for tensor in node.outputs]
-        starts = [entering.get(merge.inputs[0].op) if merge.inputs else None for merge in merges]
-        return [(start.shape if start else None, None) for start in starts]
+    def _variable_shape(self, handle: Tensor) -> Partial:
+        """A function's body does not know the shapes of the variables that it is passed."""
+        handle = unwrapped(handle)
+        real = self._handles.get(handle, handle).real
+        return None if real is None else private_loops.variable_shape(real)
 
     def _ask(self, node: Node, node_def: Any, values: list[Any]) -> list[tuple[Partial, Any]]:
         with self._scratch.as_default():
@@ -127,6 +159,8 @@ class Sizer:
         node = tensor.node
         if tensor.name in self._given:
             return self._given[tensor.name]
+        if inferred is not None and inferred.count(None) > _MOST_UNKNOWN:
+            inferred = None  # its rank follows from a length that was assumed
         if known is not None and (inferred is None or len(inferred) != len(known)):
             inferred = known
         elif known is not None and inferred is not None:

@@ -25,6 +25,19 @@ def ancestors(roots: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Opera
     return found
 
 
+def descendants(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
+    """Return ``roots`` and all that needs them."""
+    found: set[tf.Operation] = set()
+    stack = list(roots)
+    while stack:
+        op = stack.pop()
+        if op not in found:
+            found.add(op)
+            stack += [reader for tensor in op.outputs for reader in tensor.consumers()]
+            stack += private.control_readers(op)
+    return found
+
+
 def in_order(roots: Iterable[tf.Operation]) -> list[tf.Operation]:
     """Return ``roots`` and all that they need in an order in which they can run, or raise ``CycleError``."""
     found = ancestors(roots)
@@ -34,22 +47,25 @@ def in_order(roots: Iterable[tf.Operation]) -> list[tf.Operation]:
     return cycles.sort(sorted(found, key=private.creation_index), found.__getitem__, marks.describe)
 
 
-def outer_frames(ops: list[tf.Operation]) -> dict[tf.Operation, str]:
-    """Return, for each of the ordered ``ops`` that is part of a v1 loop, the name of its outermost loop."""
+def frames(ops: list[tf.Operation]) -> dict[tf.Operation, tuple[str, ...]]:
+    """Return, for each of the ordered ``ops`` that is part of a v1 loop, the names of its loops from the outermost."""
     if not any(op.type in ENTERS for op in ops):
         return {}
-    frames: dict[tf.Operation, str] = {}
-    depth_after: dict[tf.Operation, int] = {}
+    found: dict[tf.Operation, tuple[str, ...]] = {}
+    after: dict[tf.Operation, tuple[str, ...]] = {}  # the loops that its results lie in
     for op in ops:
         earlier = (*(tensor.op for tensor in op.inputs), *op.control_inputs)
-        inside = next((other for other in earlier if depth_after.get(other)), None)
-        if inside is not None:
-            frames[op] = frames[inside]
-            depth_after[op] = depth_after[inside] + (op.type in ENTERS) - (op.type in EXITS)
-        elif op.type in ENTERS:
-            frames[op] = op.get_attr("frame_name").decode()
-            depth_after[op] = 1
-    return frames
+        path = next((after[other] for other in earlier if after.get(other)), ())
+        if op.type in ENTERS:
+            path = (*path, op.get_attr("frame_name").decode())
+        if path:
+            found[op], after[op] = path, path[:-1] if op.type in EXITS else path
+    return found
+
+
+def outer_frames(ops: list[tf.Operation]) -> dict[tf.Operation, str]:
+    """Return, for each of the ordered ``ops`` that is part of a v1 loop, the name of its outermost loop."""
+    return {op: path[0] for op, path in frames(ops).items()}
 
 
 def has_effect(op: tf.Operation) -> bool:
