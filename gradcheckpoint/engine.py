@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from gradcheckpoint import microbatches
 from gradcheckpoint.edit.apply import apply_plan
-from gradcheckpoint.edit.loops import LoopJournal, apply_loop_plans, publish_body
+from gradcheckpoint.edit.loops import LoopJournal, apply_loop_plans, publish_body, tie_constants
 from gradcheckpoint.errors import BudgetError, ConfigError, GradientError
-from gradcheckpoint.graph import loop_variables, names, private
+from gradcheckpoint.graph import fed_items, loop_variables, names, private
 from gradcheckpoint.graph.loops import Iteration, Loop, all_loops, loops_in
 from gradcheckpoint.graph.read import read
 from gradcheckpoint.graph.variables import watch_variables
@@ -73,12 +73,18 @@ class Analysis:
             return []
         if any(graph.finalized for graph in (self.graph, *(op.graph for _, op in self.around))):
             raise ConfigError("the graph is finalized, so it cannot be rewritten; rewrite it before graph.finalize()")
-        journal = LoopJournal()
+        journal, version = LoopJournal(), self.graph.version
         with journal:
             apply_loop_plans(self.graph, self.loops, journal)
             unfeedable = apply_plan(self.graph, self.view, self.plan, self.conditions) if self.plan else []
+            if isinstance(self.view, Iteration):
+                tie_constants(self.view.loop, version)
             for body, op in self.around:
                 publish_body(body, op, journal)
+        for plan in self.loops:
+            unfeedable += plan.bypassed()
+        for tensor in unfeedable:
+            self.graph.prevent_feeding(tensor)
         return [] if self.around else unfeedable
 
 
@@ -174,6 +180,7 @@ def _classify(view: View, request: Request) -> tuple[int, dict[Loop, int]]:
             "Pass the gradients or the train op as targets"
         )
     _check_sizes(view, options)
+    fed_items.show_as_slices(view, asked)
     in_loops = classify_bodies(view, options.scopes, set(map(id, listed)))
     advice.check_patterns(graph, _with_bodies(view), options.scopes)
     scoped.apply_patterns(view, options.scopes)

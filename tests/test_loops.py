@@ -115,6 +115,19 @@ def test_dynamic_rnn_stacks_only_its_state_and_its_input(setting, how):
 
 
 @flows
+@pytest.mark.parametrize("time_major", BOTH)
+def test_items_of_a_fed_sequence_are_sliced_again(setting, time_major):
+    def build(setting):
+        x, values = feed(9, 9, 8)
+        cell = cells.GRUCell(8, kernel_initializer=v1.glorot_uniform_initializer(seed=1))
+        outputs = v1.nn.dynamic_rnn(cell, x, dtype=tf.float32, time_major=time_major)[0]
+        return Model(mean_square(outputs), v1.trainable_variables(), [values])
+
+    report = check_loop(build, setting, memory="auto")
+    assert sum(entry.bytes for entry in in_loop(report.kept)) == 9 * 9 * 8 * 4
+
+
+@flows
 def test_the_saving_is_real_and_predicted(setting):
     with setting.graph():
         model = looped(setting, layers, trips=40, rows=1024, width=16, count=6)
@@ -184,10 +197,22 @@ def test_dropout_in_a_body(setting):
             h = tf.nn.dropout(tf.tanh(h @ weight), 0.25, seed=number)
         return h
 
-    report = check_loop(lambda setting: looped(setting, step, trips=20), setting)
+    # Iterations that run side by side take their draws in any order, which a twin graph would not repeat.
+    report = check_loop(lambda setting: looped(setting, step, trips=20, parallel_iterations=1), setting)
     masks = [entry for entry in in_loop(report.kept) if entry.bytes == 20 * 16 * 8]
     assert len(masks) == (3 if setting.memory else 0)  # a scope replays the draw from a seed for each iteration
     assert sum(entry.bytes > 20 * 16 * 8 for entry in in_loop(report.kept)) == 1
+
+
+@flows
+def test_replayed_draws_stay_with_their_iteration(setting):
+    with setting.graph():
+        model = looped(setting, lambda h, weights: layers(tf.nn.dropout(layers(h, weights), 0.25), weights), 30)
+        plain = tf.gradients(model.loss, model.variables)
+        ours, report = rewritten(model, setting)
+        with session() as opened:
+            assert_close(*opened.run([ours, plain], model.feeds[0]))
+    assert in_loop(report.recomputed)
 
 
 @flows

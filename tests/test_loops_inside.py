@@ -97,6 +97,26 @@ def test_a_recurrent_layer_in_a_microbatch(setting):
     assert_close(*results)
 
 
+def test_a_graph_def_without_contexts():
+    with Setting(memory="min").graph() as graph:
+        x, weight = tf.constant(data(2, 64, 8)), tf.constant(data(8, 8) / 3)
+
+        def body(i, total, sums):
+            h = x[i]
+            for number in range(8):
+                h = tf.nn.dropout(tf.tanh(h @ weight), 0.1, seed=number)
+            loss = mean_square(h)
+            return i + 1, total + loss, sums + tf.gradients(loss, weight)[0]
+
+        results = tf.while_loop(lambda i, *_: i < 2, body, (0, 0.0, tf.zeros([8, 8])), parallel_iterations=1)
+        names = [result.name for result in results[1:]]
+    with tf.Graph().as_default() as loaded:
+        tf.import_graph_def(graph.as_graph_def(), name="")
+        assert gradcheckpoint.rewrite(*names, memory="min").recomputed
+    with session(graph) as plain, session(loaded) as ours:
+        assert_close(ours.run(names), plain.run(names))
+
+
 def test_a_loss_inside_with_targets_outside_is_refused():
     with Setting().graph():
         weight, inner = Setting().variable(4, 4), []

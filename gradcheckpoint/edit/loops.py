@@ -79,9 +79,18 @@ def _recompute(
         controls = [have[tensor].op for tensor in restack.pivots[node]]
         if invariants.issuperset(node.inputs):  # it would run once more than the body does
             controls += pivot
+        inputs, name = [have[tensor] for tensor in node.inputs], f"{node.name}/copy"
         mark = private.AttrValue(s=marks.encode(node.name).encode())
-        changes = {marks.COPY_OF: mark, "_class": None}
-        copies.append(_clone(node.op, f"{node.name}/copy", [have[t] for t in node.inputs], controls, **changes))
+        if node in loop.slices:
+            with private_loops.beside(pivot[0] if pivot else inputs[0].op), tf.device(node.op.device):
+                with tf.control_dependencies(pivot):
+                    axis = tf.constant(loop.slices[node][0], name=f"{name}/axis")
+                op = tf.raw_ops.GatherV2(params=inputs[0], indices=inputs[1], axis=axis, name=name).op
+            private_loops.set_attr(op, marks.COPY_OF, mark)
+        else:
+            op = _clone(node.op, name, inputs, controls, **{marks.COPY_OF: mark, "_class": None})
+            private.join_context(op, private.context_of(pivot[0]) if pivot else None)
+        copies.append(op)
         for tensor, output in zip(node.outputs, copies[-1].outputs):
             output.set_shape(tensor.real.shape)
             have.setdefault(tensor, output)
@@ -104,14 +113,13 @@ def _edit_frames(plan: LoopPlan, restack: Restack, journal: LoopJournal) -> None
         pivot = tf.raw_ops.Identity(input=counter.outputs[1], name=f"{counter.name}/pivot").op
     have = {value: _add_stack(value.real, push, pop, journal) for value in restack.added}
     for slot in restack.invariants:
-        outside, present = slot.inside.real.op.inputs[0], backward.slot_for(slot)
+        inside, present = slot.inside.real, backward.slot_for(slot)
+        outside = slot.start.real if inside is None else inside.op.inputs[0]
         if present is None:
             dtype = private.AttrValue(type=outside.dtype.as_datatype_enum)
             made = _clone(enter, f"{slot.inside.node.name}/copy", [outside], enter.control_inputs, T=dtype, _class=None)
         have[slot.inside] = made.outputs[0] if present is None else present.inside.real
     copies = _recompute(plan.loop, restack, have, [pivot], journal)
-    for op in copies:
-        private.join_context(op, private.context_of(pop))
     for stack in restack.dropped:
         old = stack.pops[backward]
         for reader in private.control_readers(old):
@@ -186,8 +194,9 @@ def _edit_backward_function(
     backward, forward = restack.backward, plan.loop.node.op
     op, draft = backward.node.op, backward.function
     missing: list[Slot] = [slot for slot in restack.invariants if backward.slot_for(slot) is None]
-    indices = [*(lists[value] for value in restack.added), *map(plan.loop.slots.index, missing)]
-    slots = _widen(backward, [forward.outputs[index] for index in indices])
+    starts = [forward.outputs[lists[value]] for value in restack.added]
+    starts += [(slot.result or slot.start).real for slot in missing]
+    slots = _widen(backward, starts)
     have = {slot.inside: present.inside.real for slot in restack.invariants if (present := backward.slot_for(slot))}
     have.update((slot.inside, draft.inputs[index]) for slot, index in zip(missing, slots[len(restack.added) :]))
     with draft.as_default():
@@ -233,6 +242,17 @@ def _widen(loop: Loop, starts: Sequence[tf.Tensor]) -> range:
         draft.outputs += draft.inputs[indices[0] :]
         private_loops.widen(op, private_loops.register(draft, op.graph), private_loops.register(cond, op.graph), starts)
     return indices
+
+
+def tie_constants(loop: Loop, first: int) -> None:
+    """Put the constants made since op number ``first`` in the loop's frame. A GraphDef has no context to do so."""
+    nodes = loop.body.nodes
+    pivot = next(
+        n.op for n in nodes if n.op.type == "Identity" and n.inputs[0].node in loop.plumbing and n.inputs[0].index
+    )
+    for op in pivot.graph.get_operations():
+        if private.creation_index(op) > first and not op.inputs and not op.control_inputs:
+            private.add_controls(op, [pivot])
 
 
 def publish_body(body: Any, op: tf.Operation, journal: LoopJournal) -> None:

@@ -69,6 +69,7 @@ class Loop:
     trips: int = 0
     stacks: list[Stack] = field(default_factory=list)
     forward: Loop | None = None  # the loop that this one is the gradient of
+    slices: dict[Node, tuple[int, list[Tensor]]] = field(default_factory=dict)  # see fed_items.py
     working: Held | None = None  # what its iterations need for themselves
     cost: float = 0.0
 

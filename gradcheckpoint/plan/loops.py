@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gradcheckpoint.graph.facts import COMPARES, Kind
 from gradcheckpoint.graph.loops import CARRIED, INVARIANT, Held, Loop, Stack, add_held, add_inputs, all_loops, loops_in
@@ -27,6 +28,13 @@ class LoopPlan:
     parallel: int  # the most iterations of a backward loop that may be under way
     saved: list[tuple[Tensor, int]]  # the tensors that are no longer stacked, with the bytes that each took
     cost: float
+
+    def bypassed(self) -> list[Any]:
+        """Return the tensors outside the loop that copies go around, so that a feed would not reach them."""
+        slices = self.loop.slices
+        return [
+            t.real for restack in self.restacks for node in restack.copies if node in slices for t in slices[node][1]
+        ]
 
 
 class LoopPlanner:

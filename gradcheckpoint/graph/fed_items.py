@@ -1,0 +1,58 @@
+"""Items that a loop reads from a fed sequence. A backward loop can slice them out again, so they need no stack."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import tensorflow as tf
+
+from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.loops import INVARIANT, Loop, Slot, loops_in
+from gradcheckpoint.graph.view import Node, Tensor, View
+
+_ARRAY_INPUT = {"TensorArrayReadV3": 2, "TensorListGetItem": 0}  # for a v1 array its flow, which follows its writer
+
+
+def show_as_slices(view: View, kept: Collection[Tensor]) -> None:
+    """Show each such read as a pure ``GatherV2`` on the fed tensor, which becomes an input of the body."""
+    for loop in loops_in(view):
+        starts = {slot.inside: slot.start for slot in loop.slots if slot.inside.node.type == INVARIANT}
+        for node in list(loop.body.nodes) if loop.node.placed and loop.gradients() else ():
+            if node.type in _ARRAY_INPUT and not node.controls and node.inputs[0] in starts:
+                array = starts.get(node.inputs[_ARRAY_INPUT[node.type]])
+                found = array and _fed_behind(array.node, starts[node.inputs[0]])
+                if found and not any(tensor in kept for tensor in found[2]):
+                    _show_as_slice(loop, node, *found)
+
+
+def _fed_behind(writer: Node, handle: Tensor) -> tuple[Tensor, int, list[Tensor]] | None:
+    """Return the fed tensor whose slices ``writer`` puts in an array, their axis, and the tensors on the way."""
+    if not writer.placed:
+        return None
+    if writer.type == "TensorListFromTensor":
+        sequence = writer.inputs[0]
+    elif writer.type == "TensorArrayScatterV3" and writer.inputs[0] is handle and _counts_up(writer.inputs[1].node):
+        sequence = writer.inputs[2]
+    else:
+        return None
+    axis, passed = 0, []
+    if sequence.node.type == "Transpose" and sequence.node.placed:
+        order = tf.get_static_value(sequence.node.op.inputs[1])
+        if order is None or min(order) < 0 or list(order[1:]) != sorted(order[1:]):
+            return None
+        axis, passed, sequence = int(order[0]), [sequence], sequence.node.inputs[0]
+    is_resident = sequence.node.kind in (Kind.FEED, Kind.CONSTANT) and not sequence.node.inputs
+    return (sequence, axis, passed) if is_resident and sequence.node.placed else None
+
+
+def _counts_up(node: Node) -> bool:
+    return node.type == "Range" and node.placed and [tf.get_static_value(node.op.inputs[i]) for i in (0, 2)] == [0, 1]
+
+
+def _show_as_slice(loop: Loop, node: Node, sequence: Tensor, axis: int, passed: list[Tensor]) -> None:
+    way_in = Node(f"{node.name}/sequence", INVARIANT, Kind.READ, [], device=node.device)
+    way_in.outputs = [Tensor(way_in, 0, sequence.dtype, sequence.itemsize, sequence.shape, sequence.static)]
+    loop.body.nodes.insert(0, way_in)
+    loop.slots.append(Slot(sequence, way_in.outputs[0]))
+    loop.slices[node] = axis, passed
+    node.type, node.kind, node.inputs = "GatherV2", Kind.LIGHT, [way_in.outputs[0], node.inputs[1]]
