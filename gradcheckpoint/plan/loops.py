@@ -156,7 +156,7 @@ class LoopPlanner:
                 stack.dropped = stack.value not in wanted
         size_stacks(loop)
 
-        copies = {r.backward: sum(t.size for node in r.copies for t in node.makes) for r in restacks}
+        copies = {restack.backward: _copied_bytes(restack) for restack in restacks}
         iteration = max((nbytes + self._working[backward] for backward, nbytes in copies.items()), default=0)
         parallel = max(1, int(_UNDER_WAY * stacked_bytes(loop) / max(iteration, 1)))
         for backward in loop.gradients():
@@ -188,6 +188,12 @@ class LoopPlanner:
         if loop.function is not None and not self._may_widen:
             return "a session is open, so the loop cannot be given a stack for what this is made from"
         return "cheaper to hold than to recompute" if is_planned else "no larger than what it is made from"
+
+
+def _copied_bytes(restack: Restack) -> int:
+    """Return what the copies of one iteration take. One that only leads to another is taken to work in place."""
+    read = {buffer for stack in restack.dropped for buffer in stack.value.buffers}
+    return sum(buffer.size for node in restack.copies for buffer in node.makes if buffer in read or not node.reuses)
 
 
 def keep_loop_inputs(view: View) -> None:
