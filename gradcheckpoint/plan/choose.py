@@ -17,7 +17,7 @@ from gradcheckpoint.sizes import format_bytes
 
 # The allocator may hand out a block up to twice the size asked for. So a plan leaves room for one more of its largest
 # allocation, but no less and no more than these shares of the budget.
-_LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.10
+_LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.15
 _PACKING_PAYS = 0.03  # the share of the peak that packing the masks must save
 
 

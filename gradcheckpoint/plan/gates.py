@@ -10,7 +10,7 @@ readers need. An original that would run ahead, such as weight noise, is *moved*
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.view import Node, View, synthetic
@@ -18,6 +18,7 @@ from gradcheckpoint.plan.order import can_move, lazy_nodes, regrouped_products
 from gradcheckpoint.plan.steps import Plan, Step
 
 _WINDOW = 64  # how many of the latest ops an op may be made to wait for
+_REGROUPED = {"Mul": "*", "RealDiv": "*", "Div": "*", "Add": "+", "AddV2": "+", "Sub": "+"}
 _ALL = (1 << _WINDOW) - 1
 
 
@@ -25,7 +26,7 @@ def add_gates(view: View, plan: Plan, notable: int) -> None:
     """Set ``gates``, ``needs`` and ``is_moved`` on the steps of ``plan``."""
     originals = {step.node: step for step in plan.steps if not step.is_copy}
     allowed = _allowed_needs(view, plan)
-    _chain(plan, originals, allowed, notable, {inner for inner, _, _ in regrouped_products(view)})
+    _chain(view, plan, originals, allowed, notable)
     for step in plan.steps:
         if not step.is_copy and step.needs != step.node.needs:
             step.is_copy = step.is_moved = True
@@ -67,9 +68,20 @@ def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     return allowed
 
 
-def _chain(
-    plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int, regrouped: Collection[Node]
-) -> None:
+def _regroupable(view: View) -> set[Node]:
+    """Return the ops like ``a * b`` in ``(a * b) * constant``, from which Grappler may take either input away."""
+    return {
+        buffer.node
+        for node in view.nodes
+        if node.type in _REGROUPED and any(tensor.node.constant for tensor in node.inputs)
+        for buffer in node.reads
+        if _REGROUPED.get(buffer.node.type) == _REGROUPED[node.type]
+    }
+
+
+def _chain(view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int) -> None:
+    regrouped = {inner for inner, _, _ in regrouped_products(view)}
+    unreliable = _regroupable(view)
     histories: dict[str, list[Step]] = {}  # for each device, the steps that allocate or free much
     # For each step, the length of its device's history then, and a bit for each late entry that is its ancestor.
     after: dict[Step, tuple[int, int]] = {}
@@ -94,7 +106,10 @@ def _chain(
                 if not other.needs & ~allowed[step]:
                     gates.append(other)
                     needs |= other.needs
-                    covered |= after[other][1] << count - after[other][0]
+                    if other.node in unreliable:  # wait for what it follows as well
+                        covered |= 1 << count - after[other][0]
+                    else:
+                        covered |= after[other][1] << count - after[other][0]
                     uncovered &= ~covered
             step.gates = gates
         step.needs = needs

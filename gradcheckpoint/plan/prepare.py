@@ -142,7 +142,7 @@ def snapshot(view: View, variables: Collection[Node]) -> None:
     for node in view.nodes:
         if node.kept is None and any(variable in variables for variable in node.watches):
             for source in list(node.inputs):
-                if source.buffers or source.node.constant or not source.is_float:
+                if not _is_variable(source):
                     continue
                 if source not in taken:
                     copy = synthetic("DeepCopy", "snapshot", [source], source.node, [source])
@@ -154,6 +154,18 @@ def snapshot(view: View, variables: Collection[Node]) -> None:
     for node in view.nodes:
         node.watches = tuple(variable for variable in node.watches if variable not in variables)
     changes.commit()
+
+
+def _is_variable(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` is a reference variable, or may be one behind aliases."""
+    stack = [tensor]
+    while stack:
+        node = stack.pop().node
+        if node.kind is Kind.VARIABLE or (node.effect and not node.makes):
+            return tensor.dtype != "resource"
+        if node.alias:
+            stack += node.inputs if node.type in ("Merge", "IdentityN") else node.inputs[:1]
+    return False
 
 
 def packable_masks(view: View, notable: int) -> list[Tensor]:

@@ -279,9 +279,8 @@ class Move:
     def _touch(self, value: Value) -> None:
         """Note the state that changing the readers of ``value`` may alter."""
         self._ends.setdefault(value, value.end)
-        # Only a last reader works in place, and a move takes at most a few readers off the end.
-        for reader in value.readers[-4:]:
-            if reader not in self._overheads:
+        for reader in value.readers:  # whichever is the last may work in place
+            if reader.node.reuses and reader not in self._overheads:
                 self._overheads[reader] = reader.overhead()
 
     def _set_alive(self, run: Run, alive: bool, undoable: bool = True) -> None:

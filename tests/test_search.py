@@ -1,0 +1,129 @@
+"""The search on plain views, without TensorFlow, held against exact answers."""
+
+import heapq
+import math
+import random
+
+import numpy as np
+import pytest
+
+from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.view import Node, Tensor
+from gradcheckpoint.plan.refine import prune, shave
+from gradcheckpoint.plan.search import Search
+from gradcheckpoint.plan.timeline import Schedule, Timeline
+
+
+def op(inputs, size, cost, forward, in_place=False):
+    node = Node("op", "Op", Kind.HEAVY, list(inputs), forward=forward, cost=cost, reads=tuple(dict.fromkeys(inputs)))
+    result = Tensor(node, 0, "float32", 1, (size,), size=size)
+    result.buffers = node.makes = (result,)
+    node.outputs = [result]
+    node.reuses = tuple(tensor for tensor in node.reads if in_place and tensor.size == size)
+    return result
+
+
+def random_schedule(rng, count, in_place=False):
+    """A forward graph with skips, and a backward op for each of its ops that reads its inputs or its output."""
+    forward = []
+    for _ in range(count):
+        inputs = forward[-1:] + [t for t in forward[:-1] if rng.random() < 1 / count]
+        forward.append(op(inputs, rng.choice([1, 2, 2, 3, 4]), rng.randint(1, 10), True, in_place))
+    backward = {}
+    for tensor in reversed(forward):
+        upstream = [backward[later] for later in backward if tensor in later.node.reads]
+        stashed = rng.choice([tensor.node.reads, (tensor,), (*tensor.node.reads, tensor)])
+        backward[tensor] = op([*upstream, *stashed], rng.choice([1, 2]), 0, False, in_place)
+    return Schedule.of([tensor.node for tensor in (*forward, *backward.values())], [])
+
+
+def chain_schedule(count):
+    forward, backward = [], []
+    for _ in range(count):
+        forward.append(op(forward[-1:], 1, 1, True))
+    for tensor in reversed(forward):
+        backward.append(op([*backward[-1:], tensor], 1, 0, False))
+    return Schedule.of([tensor.node for tensor in (*forward, *backward)], [])
+
+
+def search(schedule):
+    return Search(schedule, {}, 1, lambda: None)
+
+
+def least_cost(schedule, limit):
+    """The oracle: a shortest path over sets of live tensors, with any forward op repeated at any time."""
+    order = schedule.order
+    bit = {node.makes[0]: 1 << index for index, node in enumerate(order)}
+    wants = [sum(bit[tensor] for tensor in node.reads) for node in order]
+    sizes = [node.makes[0].size for node in order]
+    heap, seen = [(0, 0, 0, 0)], set()
+    while heap:
+        cost, negative_done, live, used = heapq.heappop(heap)
+        done = -negative_done
+        if done == len(order):
+            return cost
+        if (done, live) in seen:
+            continue
+        seen.add((done, live))
+        for index in range(done + 1):
+            if live >> index & 1:
+                heapq.heappush(heap, (cost, -done, live ^ 1 << index, used - sizes[index]))
+            elif not wants[index] & ~live and used + sizes[index] <= limit:
+                if index == done or order[index].forward:
+                    extra, advanced = (0, done + 1) if index == done else (order[index].cost, done)
+                    heapq.heappush(heap, (cost + extra, -advanced, live | 1 << index, used + sizes[index]))
+    return None
+
+
+def test_extra_compute_is_near_the_oracles():
+    rng = random.Random(0)
+    gaps, missed = [], 0
+    for _ in range(25):
+        schedule = random_schedule(rng, 7)
+        for limit in range(Timeline(schedule).peak - 1, 0, -1):
+            best = least_cost(schedule, limit)
+            if best is None:
+                break
+            plan = search(schedule).least_compute(limit)
+            if plan is None:
+                missed += 1
+                continue
+            assert plan.peak <= limit
+            assert plan.cost >= best
+            gaps.append((plan.cost - best) / schedule.forward_cost)
+    assert len(gaps) > 50
+    assert np.mean(gaps) <= 0.05
+    assert missed <= 0.1 * len(gaps)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_moves_keep_the_memory_exact(seed):
+    rng = random.Random(seed)
+    plan = Timeline(random_schedule(rng, 30, in_place=True))
+    plain = plan.peak
+    shave(plan, 0, math.inf, 100, 1)
+    assert plan.peak < plain
+    for limit in (plan.peak, (plan.peak + plain) // 2):
+        prune(plan, limit, {})
+        assert plan.peak <= limit
+        alive = [run for run in plan.runs if run.alive]
+        assert plan.cost == sum(run.node.cost for run in alive if run.is_copy)
+        for run in alive:
+            assert all(value.run.alive and value.run.time < run.time for value in run.reads)
+            expected = sum(value.buffer.size for value in plan.alive_at(run.time)) + run.overhead()
+            assert plan.memory[0, plan.slot(run.time)] == expected
+
+
+@pytest.mark.parametrize("length", [36, 136, 528])
+def test_one_more_pass_reaches_revolves_memory_on_a_chain(length):
+    plan = search(chain_schedule(length)).least_memory(nested=False)
+    checkpoints = math.isqrt(2 * length)  # s checkpoints reverse s * (s + 1) / 2 steps
+    assert plan.extra_compute <= 1
+    assert plan.peak <= checkpoints + 3
+
+
+@pytest.mark.parametrize("length", [64, 256, 1024])
+def test_nesting_needs_logarithmic_memory(length):
+    plan = search(chain_schedule(length)).least_memory(nested=True)
+    assert plan.peak <= math.log2(length) + 1
+    assert plan.extra_compute <= math.log2(length) + 1
