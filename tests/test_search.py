@@ -68,10 +68,9 @@ def least_cost(schedule, limit):
         for index in range(done + 1):
             if live >> index & 1:
                 heapq.heappush(heap, (cost, -done, live ^ 1 << index, used - sizes[index]))
-            elif not wants[index] & ~live and used + sizes[index] <= limit:
-                if index == done or order[index].forward:
-                    extra, advanced = (0, done + 1) if index == done else (order[index].cost, done)
-                    heapq.heappush(heap, (cost + extra, -advanced, live | 1 << index, used + sizes[index]))
+            elif not wants[index] & ~live and used + sizes[index] <= limit and (index == done or order[index].forward):
+                extra, advanced = (0, done + 1) if index == done else (order[index].cost, done)
+                heapq.heappush(heap, (cost + extra, -advanced, live | 1 << index, used + sizes[index]))
     return None
 
 
