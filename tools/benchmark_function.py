@@ -177,6 +177,7 @@ def main():
                 row = json.dumps([model, mode, xla == "on", not arguments.no_timing])
                 output = subprocess.check_output([sys.executable, __file__, "--row", row], text=True)
                 result = json.loads(output.splitlines()[-1])
+                print(f"{model}, XLA {xla}, {mode}: {result['peak'] / 2**20:.0f} MiB", file=sys.stderr)
                 if mode == "plain":
                     plain = result["peak"]
                 rows.append([model, xla, mode, result["peak"] / 2**20, result["peak"] / plain, result["time"]])
