@@ -60,10 +60,12 @@ def choose(
         current = search()
         plan = current.least_compute(limit)
     plan = plan or current.least_memory(nested=True)
-    if plan.peak > limit:
+    # The plain peak needs no margin. But scopes are always followed, and they may raise the peak.
+    enough = max(plain_peak, plan.peak) if scoped().recomputed else plain_peak
+    if plan.peak > limit and budget < enough:
         need = plan.peak + 1
         minimum = min(max(need + largest, need / (1 - _LEAST_MARGIN)), need / (1 - _MOST_MARGIN))
-        raise _budget_error(plan, budget, min(ceil(minimum), plain_peak))
+        raise _budget_error(plan, budget, min(ceil(minimum), enough))
     return plan
 
 
