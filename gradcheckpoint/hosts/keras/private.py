@@ -13,7 +13,7 @@ from gradcheckpoint.errors import ConfigError
 
 if not hasattr(keras, "StatelessScope"):
     raise ConfigError(
-        f"gradcheckpoint.hosts.keras needs Keras 3, not {keras.__version__}. With Keras 2, wrap a layer's call in "
+        f"hosts.keras.recompute needs Keras 3, not {keras.__version__}. With Keras 2, wrap a layer's call in "
         "gradcheckpoint.recompute_grad."
     )
 
