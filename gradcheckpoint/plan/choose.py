@@ -15,9 +15,10 @@ from gradcheckpoint.plan.search import Search
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 from gradcheckpoint.sizes import format_bytes
 
-# The allocator may hand out a block up to twice the size asked for. So a plan leaves room for one more of its largest
-# allocation, but no less and no more than these shares of the budget.
+# The allocator may hand out a block up to twice the size asked for. So a plan must leave room for one more of its
+# largest allocation, but no less and no more than these shares of the budget.
 _LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.15
+_WIDEST_MARGIN = 1 / 3  # it leaves more, up to this share, as long as one more forward pass pays for that
 _PACKING_PAYS = 0.03  # the share of the peak that packing the masks must save
 
 
@@ -53,7 +54,10 @@ def choose(
 
     largest = max((max(node.scratch, buffer.size) for node in view.nodes for buffer in node.makes), default=0)
     limit = int(budget - min(max(largest, _LEAST_MARGIN * budget), _MOST_MARGIN * budget))
-    plan = current.least_compute(limit)
+    rounding = max(max([node.scratch, *(2 * buffer.size for buffer in node.makes)]) for node in view.nodes)
+    safer = max(budget - min(rounding, _WIDEST_MARGIN * budget), current.least_room(nested=False))
+    plan = current.least_compute(int(safer)) if safer < limit else None
+    plan = plan or current.least_compute(limit)
     # Unpacking a mask costs far less than computing an op for a second time.
     if masks and (plan is None or (plan.extra_compute > 1 and saved > _PACKING_PAYS * limit)):
         prepare.pack_masks(view, masks)

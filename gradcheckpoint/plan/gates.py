@@ -2,7 +2,8 @@
 
 The executor runs whatever is ready, and Grappler merges a copy with its original unless their inputs differ. So each op
 that allocates much waits for the ops before it in the plan that allocate or free much, unless it already depends on
-them. Only ops that compute are waited for, as Grappler removes constants, identities and no-ops.
+them. Only ops that compute are waited for, as Grappler removes constants, identities and no-ops. Where memory is below
+the peak, the latest ops are not waited for as long as what they hold fits in the difference, so threads stay busy.
 
 A gate must not add to what an op needs (see ``needs.py``). A copy is fetched by no one, so it may need whatever all its
 readers need. An original that would run ahead, such as weight noise, is *moved*: its readers get a gated copy.
@@ -11,6 +12,7 @@ readers need. An original that would run ahead, such as weight noise, is *moved*
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.view import Node, View, synthetic
@@ -18,6 +20,7 @@ from gradcheckpoint.plan.order import can_move, lazy_nodes, regrouped_products
 from gradcheckpoint.plan.steps import Plan, Step
 
 _WINDOW = 64  # how many of the latest ops an op may be made to wait for
+_LONGEST_LAG = 8  # how many of the latest ops may still be running
 _REGROUPED = {"Mul": "*", "RealDiv": "*", "Div": "*", "Add": "+", "AddV2": "+", "Sub": "+"}
 _ALL = (1 << _WINDOW) - 1
 
@@ -96,22 +99,13 @@ def _chain(view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[St
             needs |= source.needs & ~source.node.needs
         computes = node.kind is not Kind.LOOP and bool(node.reads or node.makes)
         allocates = computes and node.scratch + sum(buffer.nbytes for buffer in node.makes) >= notable
-        if allocates or (computes and step.is_copy and not any(source.is_copy for source in step.sources)):
-            gates = []
-            covered = 0 if node in regrouped else covered  # Grappler is about to take its input from it
-            uncovered = ~covered & (1 << min(count, _WINDOW)) - 1
-            while uncovered:
-                other = history[-(uncovered & -uncovered).bit_length()]
-                uncovered &= uncovered - 1
-                if not other.needs & ~allowed[step]:
-                    gates.append(other)
-                    needs |= other.needs
-                    if other.node in unreliable:  # wait for what it follows as well
-                        covered |= 1 << count - after[other][0]
-                    else:
-                        covered |= after[other][1] << count - after[other][0]
-                    uncovered &= ~covered
-            step.gates = gates
+        # Without a gate, Grappler would merge the one with its original, and take the other's input from it.
+        must_wait = computes and (node in regrouped or (step.is_copy and not any(s.is_copy for s in step.sources)))
+        if allocates or must_wait:
+            covered = 0 if node in regrouped else covered
+            step.gates, covered = _choose_gates(step, history, after, covered, allowed[step], unreliable, must_wait)
+            for gate in step.gates:
+                needs |= gate.needs
         step.needs = needs
         # What follows a cond cannot wait for the ops in its branches, but it can wait for their Merge.
         reads = node.outputs[0].buffers if node.type == "Merge" else node.reads if computes else ()
@@ -119,3 +113,45 @@ def _chain(view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[St
             history.append(step)
             covered = covered << 1 | 1
         after[step] = len(history), covered & _ALL
+
+
+def _choose_gates(
+    step: Step,
+    history: list[Step],
+    after: dict[Step, tuple[int, int]],
+    covered: int,
+    allowed: int,
+    unreliable: set[Node],
+    must_wait: bool,
+) -> tuple[list[Step], int]:
+    """Return what ``step`` waits for, and the bits of the history that are then its ancestors."""
+    count, gates, slack, passed = len(history), [], step.slack, None
+    uncovered = ~covered & (1 << min(count, _WINDOW)) - 1
+    while uncovered or (must_wait and passed and not gates):
+        if uncovered:
+            age = (uncovered & -uncovered).bit_length()
+            uncovered &= uncovered - 1
+            other = history[-age]
+            held = _held_if_late(other, step)
+            if age <= _LONGEST_LAG and held <= slack:
+                slack -= int(held)
+                passed = other if not other.needs & ~allowed else passed
+                continue
+            if other.needs & ~allowed:
+                continue
+        elif passed:
+            other = passed
+        gates.append(other)
+        then, ancestors = after[other]
+        covered |= (1 if other.node in unreliable else ancestors) << count - then
+        uncovered &= ~covered
+    return gates, covered
+
+
+def _held_if_late(late: Step, step: Step) -> float:
+    """Return the bytes beyond the plan's that are in use during ``step`` if the earlier ``late`` has not finished."""
+    if late.run is None or step.run is None:
+        return inf
+    now = step.run.time
+    values = (*late.run.reads, *(value for value in late.run.makes if not value.readers))
+    return late.node.scratch + sum(value.buffer.nbytes for value in values if value.end <= now)

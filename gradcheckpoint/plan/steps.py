@@ -23,6 +23,8 @@ class Step:
     gates: Sequence[Step] = ()
     guards: Sequence[Step] = ()  # readers of a variable that this step may change
     needs: int = 0
+    run: Run | None = None
+    slack: int = 0  # how far memory is below the device's peak meanwhile
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,12 @@ class Plan:
 def spell_out(view: View, timeline: Timeline) -> Plan:
     """Return the steps of ``timeline``, with the aliases that lead from each copy to its readers."""
     speller = _Speller()
+    slack = (timeline.memory.max(axis=1, keepdims=True) - timeline.memory).tolist()
     runs = iter([run for run in timeline.runs if run.alive])
     run = next(runs, None)
     for time, node in enumerate(timeline.schedule.order):
         while run is not None and run.time <= time:
-            speller.add_run(run)
+            speller.add_run(run).slack = slack[timeline.device(run.node)][timeline.slot(run.time)]
             run = next(runs, None)
         if node not in speller.originals:
             speller.add_original(node)
@@ -63,13 +66,14 @@ class _Speller:
         self.originals[node] = step = Step(node, [self.originals[tensor.node] for tensor in node.inputs])
         self.steps.append(step)
 
-    def add_run(self, run: Run) -> None:
+    def add_run(self, run: Run) -> Step:
         copied = {value.buffer: value for value in run.reads if value.run.is_copy}
-        step = Step(run.node, [self._source(tensor, copied) for tensor in run.node.inputs], run.is_copy)
+        step = Step(run.node, [self._source(tensor, copied) for tensor in run.node.inputs], run.is_copy, run=run)
         self._of_run[run] = step
         self.steps.append(step)
         if not run.is_copy:
             self.originals[run.node] = step
+        return step
 
     def _source(self, wanted: Tensor, copied: dict[Tensor, Value]) -> Step:
         """Return the step that gives ``wanted``, repeating the aliases between it and the copied buffers."""
