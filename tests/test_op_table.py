@@ -21,7 +21,7 @@ DEFINITIONS = {name: definition for name in sorted(NAMES) if (definition := op_d
 def may_be_copied(type_):
     """Ask the planner, not the table."""
     node = Node("op", type_, kind_of(type_), [], forward=True)
-    node.outputs = [Tensor(node, 0, "float32", 4, (8, 8))]
+    node.inputs, node.outputs = ([Tensor(node, 0, "float32", 4, (8, 8))] for _ in range(2))
     find_keeps(View([node], [], [], []), [], [])
     return node.kept is None
 
@@ -90,3 +90,17 @@ def test_an_unlisted_op_runs_once_while_its_neighbours_are_copied(memory):
         with session() as opened:
             opened.run(grads, values)
     assert calls == [1]
+
+
+@pytest.mark.parametrize("dtype", [tf.int32, tf.bool])
+def test_a_cast_that_rounding_could_flip_is_kept(dtype):
+    with Setting().graph():
+        x, _ = feed(32, 8)
+        kernel = Setting().variable(8, 8)
+        with gradcheckpoint.scope():
+            h = tf.tanh(x @ kernel)
+            level = tf.cast(4 * h, dtype)
+            loss = mean_square(h * tf.cast(level, tf.float32))
+        report = gradcheckpoint.analyze(loss, tf.gradients(loss, kernel))
+    assert h.name in {entry.name for entry in report.recomputed}
+    assert "rounding" in {entry.name: entry.reason for entry in report.kept}[level.name]

@@ -50,7 +50,8 @@ def why_kept(buffer: Tensor) -> str | None:
 
 
 def _reason(node: Node, inputs_are_exact: bool) -> str | None:
-    if node.kind is Kind.STEP and not inputs_are_exact:
+    truncates = node.type == "Cast" and node.inputs[0].is_float and not node.outputs[0].is_float
+    if (node.kind is Kind.STEP or truncates) and not inputs_are_exact:
         return _REASONS[Kind.CHOICE]
     if node.kind in PURE or node.kind is Kind.LOOKUP:
         return None
