@@ -30,13 +30,19 @@ def _unpack_bits(node: Node, bits: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(flat, shape), tf.bool)
 
 
+def _deep_copy(node: Node, x: tf.Tensor) -> tf.Tensor:
+    with x.graph.gradient_override_map({"DeepCopy": "Identity"}):  # it has no gradient of its own
+        return tf.raw_ops.DeepCopy(x=x)
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "AddV2": lambda node, x, y: tf.raw_ops.AddV2(x=x, y=y),
     "Decrement": lambda node, index: index - 1,
-    "DeepCopy": lambda node, x: tf.raw_ops.DeepCopy(x=x),
+    "DeepCopy": _deep_copy,
     "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
     "IsZero": lambda node, index: tf.equal(index, 0),
     "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),
+    "Mul": lambda node, x, y: tf.raw_ops.Mul(x=x, y=y),
     "NoOp": lambda node: tf.no_op(),
     "PackBits": _pack_bits,
     "Shape": lambda node, x: tf.raw_ops.Shape(input=x),

@@ -16,6 +16,7 @@ from gradcheckpoint.graph.facts import PASSES_ON, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 
 _FORWARD, _BACKWARD = 1, 2
+_SLICES = ("Slice", "Split", "SplitV", "StridedSlice", "Unpack")  # along the first axis, these copy nothing
 
 
 def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Operation]] | None) -> list[Node]:
@@ -40,6 +41,7 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
                 watchers.setdefault(variable, []).append(node)
 
     phases = _Phases(view)
+    trainable = _trainable_references(view)
     unpaired = []
     for variable, nodes in watchers.items():
         reason = None
@@ -58,10 +60,13 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
             elif phase:
                 reason = f"reads {variable.name}, which {op.name} may change during the step"
         updates += (gradients or {}).get(variable.op, ())
-        if reason is None and not updates and gradients is None and view.fetches and not view.closed:
-            if variable.type == "VarHandleOp":
+        if reason is None and not updates and view.fetches and not view.closed:
+            # If its gradient was not asked for, a second optimizer may yet be given it. Keep whatever is smaller.
+            is_left_out = gradients is not None and variable.op in trainable
+            results = sum(tensor.nbytes for node in nodes for tensor in node.outputs)
+            if variable.type == "VarHandleOp" or (is_left_out and results <= variable.outputs[0].nbytes):
                 reason = f"reads {variable.name}, whose update is not in the graph yet"
-            else:
+            elif gradients is None or is_left_out:
                 unpaired.append(variable)
         view.waiters[variable] = updates
         for node in nodes:
@@ -69,8 +74,16 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
     return unpaired
 
 
+def _trainable_references(view: View) -> set[tf.Operation]:
+    graph = next((node.op.graph for node in view.nodes if node.type in ("Variable", "VariableV2")), None)
+    variables = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES) if graph else ()
+    return {variable.op for variable in variables if not hasattr(variable, "handle")}
+
+
 def _may_share_buffer(node: Node, points_into: dict[Tensor, tuple[Node, ...]]) -> bool:
     """Grappler turns ``v * 1`` and its like into ``v``, so they count with the plain aliases."""
+    if node.type in _SLICES:
+        return True
     if node.kind is Kind.ALIAS:
         return node.inputs[0] in points_into or node.type in ("Merge", "IdentityN")
     if node.kind not in (Kind.ELEMENTWISE, Kind.LIGHT) and node.type != "PlaceholderWithDefault":
