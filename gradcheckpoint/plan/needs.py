@@ -36,6 +36,8 @@ def find_needs(view: View, fed: Collection[Tensor]) -> int:
                 conditions |= bit(node)  # not the two sides of one cond, so when it is alive is not known
                 needs |= bit(node)
             needs |= _control_needs(node) & ~conditions
+        elif node.type == "ControlTrigger":  # it runs whether the ops that it waits for are alive or dead
+            needs |= _control_needs(node) & ~conditions
         else:
             needs |= _control_needs(node)
         if _is_obligation(node, view.closed):

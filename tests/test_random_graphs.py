@@ -1,0 +1,75 @@
+"""A seeded share of the random graphs that tools/fuzz_graphs.py checks, and the faults that it has found."""
+
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+
+from gradcheckpoint.edit import copier
+from tools import random_graphs
+from tools.random_graphs import Recipe, check_mode, twin_of
+
+DEEP = (("scope", 0, (("dense", 1), ("gelu", 0))), ("scope", 0, (("dense", 2), ("softmax", 0))), ("dense", 3))
+
+
+def test_random_graphs_keep_the_promises():
+    recomputes = []
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(
+        max_examples=20,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(random_graphs.recipes, st.sampled_from(random_graphs.MODES))
+    def check(recipe, mode):
+        try:
+            twin = twin_of(recipe)
+        except random_graphs.UnsupportedError:
+            hypothesis.reject()
+        recomputes.append(check_mode(recipe, mode, twin))
+
+    check()
+    assert sum(recomputes) >= 5
+
+
+def test_a_wrong_copy_is_noticed(monkeypatch):
+    make = copier.Copier.make
+
+    def make_wrongly(self, node, inputs, controls, is_copy):
+        return make(self, node, [-inputs[0]] if is_copy and node.type == "Tanh" else inputs, controls, is_copy)
+
+    recipe = Recipe(DEEP)
+    twin = twin_of(recipe)
+    assert check_mode(recipe, "scopes", twin)
+    monkeypatch.setattr(copier.Copier, "make", make_wrongly)
+    with pytest.raises(AssertionError, match="is off by"):
+        check_mode(recipe, "scopes", twin)
+
+
+FOUND = {
+    "an input is not taken for a reference variable": (Recipe((("fused", 2),), "reference", "rewrite"), "auto"),
+    "the least budget can be met under a scope": (
+        Recipe((("scope", 1, (("loop", 2, ()), ("reshape", 0))), ("tanh", 4)), "switch", "rewrite"),
+        "budget",
+    ),
+    "a second rewrite knows that the guards of the first are always alive": (
+        Recipe(
+            (
+                ("scope", 0, (("python", 0), ("cond", 4, (("multiply", 4), ("embed", 2))), ("dense", 2))),
+                ("embed", 3),
+                ("scope", 0, (("noise", 4), ("dense", 3))),
+            ),
+            "reference",
+            "rewrite_twice",
+        ),
+        "min",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_a_fault_stays_mended(name):
+    recipe, mode = FOUND[name]
+    check_mode(recipe, mode, twin_of(recipe))
