@@ -42,7 +42,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
     "IsZero": lambda node, index: tf.equal(index, 0),
     "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),
-    "Mul": lambda node, x, y: tf.raw_ops.Mul(x=x, y=y),
+    "MulNoNan": lambda node, x, y: tf.raw_ops.MulNoNan(x=x, y=y),
     "NoOp": lambda node: tf.no_op(),
     "PackBits": _pack_bits,
     "Shape": lambda node, x: tf.raw_ops.Shape(input=x),

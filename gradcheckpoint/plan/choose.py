@@ -36,6 +36,7 @@ def choose(
     tick: Callable[[], object],
 ) -> Timeline:
     """Return the plan that ``memory`` asks for, or raise ``BudgetError``."""
+    prepare.fence_products(view)
     if memory is None:
         return Timeline(lean_schedule(view, notable), dict.fromkeys(scoped().recomputed, 0.0))
 

@@ -3,7 +3,7 @@
 The executor runs whatever is ready, and Grappler merges a copy with its original unless their inputs differ. So each op
 that allocates much waits for the ops before it in the plan that allocate or free much, unless it already depends on
 them. Only ops that compute are waited for, as Grappler removes constants, identities and no-ops. Where memory is below
-the peak, the latest ops are not waited for as long as what they hold fits in the difference, so threads stay busy.
+the peak, the latest ops are not waited for as long as what they hold fits in half the difference, so threads stay busy.
 
 A gate must not add to what an op needs (see ``needs.py``). A copy is fetched by no one, so it may need whatever all its
 readers need. An original that would run ahead, such as weight noise, is *moved*: its readers get a gated copy.
@@ -125,7 +125,8 @@ def _choose_gates(
     must_wait: bool,
 ) -> tuple[list[Step], int]:
     """Return what ``step`` waits for, and the bits of the history that are then its ancestors."""
-    count, gates, slack, passed = len(history), [], step.slack, None
+    count, gates, passed = len(history), [], None
+    slack = step.slack // 2  # ops that overlap leave holes in the allocator's memory
     uncovered = ~covered & (1 << min(count, _WINDOW)) - 1
     while uncovered or (must_wait and passed and not gates):
         if uncovered:

@@ -168,6 +168,31 @@ def _is_variable(tensor: Tensor) -> bool:
     return False
 
 
+def fence_products(view: View) -> None:
+    """Stop Grappler from regrouping a backward ``gradient * y * scalar`` as ``gradient * (y * scalar)``.
+
+    The inner product would run in the forward pass, and be held. ``MulNoNan`` gives the same values for a scalar that
+    is not 0, and is not regrouped.
+    """
+    products = [node for node in view.nodes if node.type == "Mul" and not node.forward and node.makes]
+    with_forward = {node for node in products if any(map(_reads_forward, node.inputs))}
+    beside_one = {buffer.node for node in with_forward for buffer in node.reads}
+    readers = readers_of(view.nodes) if with_forward else {}
+    changes, goals = _Changes(view), set(view.goals)
+    for node in products:
+        result = node.outputs[0]
+        is_next_to_one = node in beside_one or any(buffer.node in with_forward for buffer in node.reads)
+        if is_next_to_one and node not in goals and result.dtype in ("float16", "float32", "float64"):
+            for other, factor in (node.inputs, node.inputs[::-1]):
+                if factor.node.constant and factor.static and not factor.shape:
+                    fenced = synthetic("MulNoNan", "fenced", [other, factor], node, [result])
+                    fenced.controls, fenced.needs = node.controls, node.needs
+                    _reroute(readers.get(result, ()), result, changes.add(fenced, node))
+                    break
+    changes.commit()
+    drop_unread(view)
+
+
 def packable_masks(view: View, notable: int) -> list[Tensor]:
     """Return the masks that have to be kept and are large enough to be worth packing."""
     return [
