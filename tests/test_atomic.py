@@ -52,7 +52,8 @@ def wiring(ops):
             [tensor.name for tensor in op.inputs],
             sorted(other.name for other in op.control_inputs),
             sorted(name.removesuffix(":0") for name in op.node_def.input),
-            dict(op.node_def.attr),
+            # TensorFlow sets this one when an op gets a control input, and it changes no result.
+            {key: value for key, value in op.node_def.attr.items() if key != "_has_manual_control_dependencies"},
             [op.graph.is_feedable(tensor) for tensor in op.outputs],
         )
         for op in ops

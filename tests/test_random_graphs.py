@@ -49,6 +49,10 @@ def test_a_wrong_copy_is_noticed(monkeypatch):
 
 
 FOUND = {
+    "a loop may drop every stack that its cond pushes": (
+        Recipe((("loop", 5, (("fused", 0), ("cond", 0, (("dense", 0),)))), ("dense", 0), ("embed", 1)), "reference"),
+        "auto",
+    ),
     "an input is not taken for a reference variable": (Recipe((("fused", 2),), "reference", "rewrite"), "auto"),
     "the least budget can be met under a scope": (
         Recipe((("scope", 1, (("loop", 2, ()), ("reshape", 0))), ("tanh", 4)), "switch", "rewrite"),

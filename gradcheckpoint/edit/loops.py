@@ -103,6 +103,13 @@ def _recompute(
     return copies
 
 
+def _stop_waiting(op: tf.Operation, control: tf.Operation, journal: LoopJournal) -> None:
+    journal.remove_control(op, control)
+    if op.type == "ControlTrigger" and not op.control_inputs:  # with no inputs, it lies outside the loop's frame
+        for reader in private.control_readers(op):
+            journal.remove_control(reader, op)
+
+
 def _edit_frames(plan: LoopPlan, restack: Restack, journal: LoopJournal) -> None:
     backward = restack.backward
     push, pop = restack.model.push, restack.model.pops[backward]
@@ -124,11 +131,11 @@ def _edit_frames(plan: LoopPlan, restack: Restack, journal: LoopJournal) -> None
         old = stack.pops[backward]
         for reader in private.control_readers(old):
             if reader.type == "ControlTrigger":  # it only keeps the pops in order
-                journal.remove_control(reader, old)
+                _stop_waiting(reader, old, journal)
             else:
                 journal.replace_control(reader, old, have[stack.value].op)
         for reader in private.control_readers(stack.push):
-            journal.remove_control(reader, stack.push)
+            _stop_waiting(reader, stack.push, journal)
     if restack.reads_references:  # every update comes after the loop, which must not end before its copies
         with private_loops.beside(pop), tf.control_dependencies(copies):
             guard = tf.raw_ops.ControlTrigger(name=f"{pop.name}/guard")
