@@ -204,6 +204,18 @@ def test_a_recomputed_tensor_cannot_be_fed_unless_it_is_kept():
                         opened.run(ours, values)
 
 
+def test_an_input_whose_reader_is_gated_can_still_be_fed():
+    def build(setting):
+        x, values = feed(64, 16)
+        h, kernels = x, [setting.variable(16, 16) for _ in range(12)]
+        for kernel in kernels:
+            with gradcheckpoint.scope():
+                h = tf.tanh(h @ kernel) * tf.pow(x, 2.0)
+        return Model(mean_square(h), kernels, [values])
+
+    check(build, SCOPES)
+
+
 def test_none_stays_none_and_the_arguments_of_tf_gradients_hold():
     with SCOPES.graph() as graph:
         model = chain(SCOPES)

@@ -70,6 +70,18 @@ FOUND = {
         ),
         "min",
     ),
+    "a copy outside a cond is alive on both sides, for a gradient that is taken later": (
+        Recipe(
+            (
+                ("scope", 0, (("dropout", 5), ("dense", 3))),
+                ("scope", 0, (("dropout", 0), ("cond", 1, (("noise", 0), ("multiply", 4))), ("dense", 2))),
+                ("multiply", 1),
+            ),
+            "switch",
+            "second_order",
+        ),
+        "auto",
+    ),
 }
 
 

@@ -14,6 +14,8 @@ from gradcheckpoint.graph import private
 from gradcheckpoint.graph.view import Node, View
 from gradcheckpoint.plan.steps import Plan, Step
 
+_PASS_ON = frozenset({"AddV2", "DeepCopy", "Identity", "PackBits"})
+
 
 def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list[tf.Tensor]:
     """Edit ``graph``, all or nothing. Return the tensors that can no longer be fed, as copies would not see it."""
@@ -32,7 +34,12 @@ def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list
         if view.closed and view.inlined:
             private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in view.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
-    unfeedable = list({tensor.name: tensor for tensor in (*copied, *journal.bypassed)}.values())
+    # A feed still reaches the readers of a tensor that only passes through an added op, such as a gate or a sum.
+    passed_on = {
+        t.name for step in plan.steps if step.node.type in _PASS_ON for t in step.node.inputs if not step.node.placed
+    }
+    bypassed = [tensor for tensor in journal.bypassed if tensor.name not in passed_on]
+    unfeedable = list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
     for tensor in unfeedable:
         graph.prevent_feeding(tensor)
     return unfeedable

@@ -95,6 +95,8 @@ COMPARES = frozenset(
 )
 # The kernel hands its input on when the output has as many elements.
 ALIAS_IF_SAME_SIZE = frozenset({"BroadcastTo", "Mean", "Pad", "Slice", "StridedSlice", "Sum", "Tile"})
+# Along the first axis, these hand on a part of their input's buffer.
+SLICES = frozenset({"Slice", "Split", "SplitV", "StridedSlice", "Unpack"})
 # Not element by element, but the kernel overwrites its first input when it can.
 OVERWRITES = frozenset(
     {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "LogSoftmax", "MaxPoolGrad", "Softmax"}

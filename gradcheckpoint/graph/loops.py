@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.facts import SLICES, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 
 # The types of the nodes through which values come into a body.
@@ -153,6 +153,8 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def shared_input(node: Node) -> Sequence[Tensor]:
     """Return the inputs whose buffer the result may be. Grappler turns ``v * 1`` and its like into ``v``."""
+    if node.type in SLICES:
+        return node.inputs
     if node.kind is Kind.ALIAS:
         return node.inputs if node.type in ("Merge", "IdentityN") else node.inputs[:1]
     if node.kind not in (Kind.ELEMENTWISE, Kind.LIGHT) and node.type != "PlaceholderWithDefault":

@@ -12,11 +12,10 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from gradcheckpoint.graph import private, walk
-from gradcheckpoint.graph.facts import PASSES_ON, Kind
+from gradcheckpoint.graph.facts import PASSES_ON, SLICES, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 
 _FORWARD, _BACKWARD = 1, 2
-_SLICES = ("Slice", "Split", "SplitV", "StridedSlice", "Unpack")  # along the first axis, these copy nothing
 
 
 def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Operation]] | None) -> list[Node]:
@@ -82,7 +81,7 @@ def _trainable_references(view: View) -> set[tf.Operation]:
 
 def _may_share_buffer(node: Node, points_into: dict[Tensor, tuple[Node, ...]]) -> bool:
     """Grappler turns ``v * 1`` and its like into ``v``, so they count with the plain aliases."""
-    if node.type in _SLICES:
+    if node.type in SLICES:
         return True
     if node.kind is Kind.ALIAS:
         return node.inputs[0] in points_into or node.type in ("Merge", "IdentityN")

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
-from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.facts import SWITCHES, Kind
 from gradcheckpoint.graph.view import Node, View, synthetic
 from gradcheckpoint.plan.order import can_move, lazy_nodes, regrouped_products
 from gradcheckpoint.plan.steps import Plan, Step
@@ -65,7 +65,9 @@ def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     for step in reversed(plan.steps):
         node = step.node
         is_private = step.is_copy or ((node in lazy or node.alias) and node not in fixed and can_move(node))
-        allowed[step] = needs = node.needs | shared.get(step, 0) if is_private else node.needs
+        # What lies before a branch must not die with it: a gradient that is taken later reads it on both sides.
+        sides = node.outputs[0].needs ^ node.outputs[1].needs if node.type in SWITCHES else 0
+        allowed[step] = needs = node.needs | shared.get(step, 0) & ~sides if is_private else node.needs
         for source in step.sources:
             shared[source] = shared.get(source, needs) & needs
     return allowed
