@@ -557,7 +557,8 @@ def test_memory_is_saved(mode):
         with stepper(mode, functools.partial(model, period)) as step:
             return peak_bytes(step, repeats=1)
 
-    assert peak(3) < 0.6 * peak(0)
+    # XLA makes one allocation for a whole step, which the allocator may round up to almost twice its size.
+    assert peak(3) < (0.95 if mode == "xla" else 0.6) * peak(0)
 
 
 def test_unknown_shapes_and_no_new_feed():
