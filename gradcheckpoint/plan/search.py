@@ -31,11 +31,11 @@ class Search:
 
     def least_room(self, nested: bool) -> int:
         """Return a quick estimate of the peak that ``least_memory`` reaches."""
-        return max(self._least_rooms(self._useful_depths()[-1] if nested else 1))
+        return max(self._least_rooms(self._best_depth() if nested else 1))
 
     def least_memory(self, nested: bool) -> Timeline:
         """Return the smallest plan for one more forward pass of compute or, if ``nested``, for log2(depth) more."""
-        depths = [1, *self._useful_depths()[-1:]] if nested else [1]
+        depths = [1, self._best_depth()] if nested else [1]
         most_cost = max(self._base_cost, self._schedule.forward_cost * (self._deepest if nested else 1))
         plans = []
         for depth in dict.fromkeys(depths):
@@ -75,15 +75,15 @@ class Search:
             self._rooms[depth] = [segmenter.least_room(depth) for segmenter in self._segmenters]
         return self._rooms[depth]
 
-    def _useful_depths(self) -> list[int]:
-        """Return the depths that each need clearly less room than the one before."""
-        useful = [1]
+    def _best_depth(self) -> int:
+        """Return the last depth that needs clearly less room than the best one before it."""
+        best = 1
         for depth in range(2, self._deepest + 1):
-            if max(self._least_rooms(depth)) * _SAME_PEAK < max(self._least_rooms(useful[-1])):
-                useful.append(depth)
-            elif depth > 2 * useful[-1]:
+            if max(self._least_rooms(depth)) * _SAME_PEAK < max(self._least_rooms(best)):
+                best = depth
+            elif depth > 2 * best:
                 break
-        return useful
+        return best
 
     def _segments(self, rooms: list[int], depth: int) -> Timeline | None:
         self._progress()
