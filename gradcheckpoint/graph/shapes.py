@@ -2,7 +2,7 @@
 
 Each op with an unknown size is made again in a scratch graph, on inputs of known shape, so that TensorFlow's own shape
 function answers. Short integer tensors are evaluated there too, which carries sizes through computed reshapes. Answers
-are remembered by op type, attributes and inputs, so repeated layers cost nothing.
+are remembered by op type, attributes and inputs, so repeated layers and repeated reads cost nothing.
 """
 
 from __future__ import annotations
@@ -22,8 +22,11 @@ from gradcheckpoint.graph.view import Node, Tensor
 ASSUMED_SIZE = 32
 _LONGEST_VALUE = 64
 _MOST_UNKNOWN = 8
+_MOST_ANSWERS = 20_000
 
 Partial = Optional[tuple[Optional[int], ...]]
+
+_answers: dict[Any, list[tuple[Partial, Any]]] = {}  # it refers to no graph
 
 
 class Sizer:
@@ -37,7 +40,6 @@ class Sizer:
         self._dynamic = dynamic  # whether there is an open shape or a loop; if not, values are of no use
         self._values: dict[Tensor, Any] = {}
         self._handles: dict[Tensor, Tensor] = {}  # a handle in a loop: the same outside all loops
-        self._answers: dict[Any, list[tuple[Partial, Any]]] = {}
         self._scratch = tf.Graph()
 
     def size(self, node: Node, known: list[Partial]) -> None:
@@ -123,11 +125,14 @@ class Sizer:
         values = [self._value(tensor) for tensor in inputs]
         key = (
             node_def.SerializeToString(deterministic=True),
-            *((t.shape, None if value is None else value.tobytes()) for t, value in zip(inputs, values)),
+            *((t.dtype, t.shape, None if value is None else value.tobytes()) for t, value in zip(inputs, values)),
         )
-        if key not in self._answers:
-            self._answers[key] = self._ask(node, node_def, values)
-        return self._answers[key]
+        answers = _answers.get(key)
+        if answers is None:
+            if len(_answers) >= _MOST_ANSWERS:
+                _answers.clear()
+            answers = _answers[key] = self._ask(node, node_def, values)
+        return answers
 
     def _variable_shape(self, handle: Tensor) -> Partial:
         """A function's body does not know the shapes of the variables that it is passed."""
