@@ -11,8 +11,9 @@ import gradcheckpoint
 from gradcheckpoint.graph import walk
 
 
+@pytest.mark.parametrize("trainable", BOTH)
 @pytest.mark.parametrize("resource", BOTH)
-def test_a_second_optimizer_may_update_a_variable_before_the_first_has_its_gradients(resource):
+def test_a_variable_may_be_updated_before_the_gradients_of_others_are_there(resource, trainable):
     updated = threading.Event()
 
     def one_after_the_update():
@@ -21,7 +22,7 @@ def test_a_second_optimizer_may_update_a_variable_before_the_first_has_its_gradi
 
     setting = Setting(resource=resource)
     with setting.graph() as graph:
-        table, kernel = setting.variable(6, 4), setting.variable(4, 4)
+        table, kernel = setting.variable(6, 4, trainable=trainable), setting.variable(4, 4)
         with gradcheckpoint.scope():
             h = tf.sin(tf.tanh(tf.gather(table, tf.range(32) % 6) @ kernel))
         loss = mean_square(h)

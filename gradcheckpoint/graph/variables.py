@@ -40,7 +40,6 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
                 watchers.setdefault(variable, []).append(node)
 
     phases = _Phases(view)
-    trainable = _trainable_references(view)
     unpaired = []
     for variable, nodes in watchers.items():
         reason = None
@@ -60,23 +59,16 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
                 reason = f"reads {variable.name}, which {op.name} may change during the step"
         updates += (gradients or {}).get(variable.op, ())
         if reason is None and not updates and view.fetches and not view.closed:
-            # If its gradient was not asked for, a second optimizer may yet be given it. Keep whatever is smaller.
-            is_left_out = gradients is not None and variable.op in trainable
+            # A second optimizer or a moving average may yet update it. Hold it or the results, whichever is smaller.
             results = sum(tensor.nbytes for node in nodes for tensor in node.outputs)
-            if variable.type == "VarHandleOp" or (is_left_out and results <= variable.outputs[0].nbytes):
+            if variable.type == "VarHandleOp" or (gradients is not None and results <= variable.outputs[0].nbytes):
                 reason = f"reads {variable.name}, whose update is not in the graph yet"
-            elif gradients is None or is_left_out:
+            else:
                 unpaired.append(variable)
         view.waiters[variable] = updates
         for node in nodes:
             node.kept = node.kept or reason
     return unpaired
-
-
-def _trainable_references(view: View) -> set[tf.Operation]:
-    graph = next((node.op.graph for node in view.nodes if node.type in ("Variable", "VariableV2")), None)
-    variables = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES) if graph else ()
-    return {variable.op for variable in variables if not hasattr(variable, "handle")}
 
 
 def _may_share_buffer(node: Node, points_into: dict[Tensor, tuple[Node, ...]]) -> bool:
