@@ -5,8 +5,9 @@ import pytest
 from hypothesis import strategies as st
 
 from gradcheckpoint.edit import copier
-from tools import random_graphs
-from tools.random_graphs import Recipe, check_mode, twin_of
+from tools import promises, random_graphs
+from tools.promises import check_mode, twin_of
+from tools.random_graphs import Recipe
 
 DEEP = (("scope", 0, (("dense", 1), ("gelu", 0))), ("scope", 0, (("dense", 2), ("softmax", 0))), ("dense", 3))
 
@@ -22,11 +23,11 @@ def test_random_graphs_keep_the_promises():
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(random_graphs.recipes, st.sampled_from(random_graphs.MODES))
+    @hypothesis.given(random_graphs.recipes, st.sampled_from(promises.MODES))
     def check(recipe, mode):
         try:
             twin = twin_of(recipe)
-        except random_graphs.UnsupportedError:
+        except promises.UnsupportedError:
             hypothesis.reject()
         recomputes.append(check_mode(recipe, mode, twin))
 

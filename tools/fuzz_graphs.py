@@ -1,6 +1,6 @@
 """Check the rewrite's promises on random training graphs, and print a minimal recipe for each failure.
 
-To see a failure's traceback, pass its recipe to ``random_graphs.check``.
+To see a failure's traceback, pass its recipe to ``promises.check``.
 """
 
 from __future__ import annotations
@@ -8,32 +8,40 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
-import random
+import gc
+import multiprocessing
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hypothesis
-import random_graphs
-from random_graphs import Recipe, UnsupportedError
+
+from tools import promises, random_graphs
+from tools.random_graphs import Recipe
+
+_MOST_SHRINKS = 60
+_PATIENCE = 600  # seconds for one graph, after which its process has crashed or hangs
 
 
 def draw(count: int, seed: int) -> list[Recipe]:
-    """Return ``count`` different recipes."""
-    found: dict[Recipe, None] = {}
+    """Return about ``count`` recipes. Hypothesis follows many with a slight change of them, and those are left out."""
+    found: list[Recipe] = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=4 * count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+        max_examples=5 * count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
     @hypothesis.given(random_graphs.recipes)
     def collect(recipe):
-        found[recipe] = None
+        steps = set(recipe.steps)
+        if len(steps) > 2 and all(len(steps.intersection(other.steps)) < 2 for other in found[-10:]):
+            found.append(recipe)
 
     collect()
-    # A graph takes far longer to check than to draw, so leave out those that repeat a few steps.
-    varied = sorted(found, key=lambda recipe: -len(set(random_graphs.flatten(recipe.steps))))[: 2 * count]
-    return random.Random(seed).sample(varied, min(count, len(varied)))
+    return list(dict.fromkeys(found))[::-1]  # the first ones are the simplest
 
 
 def _shorter(steps: tuple) -> Iterator[tuple]:
@@ -49,16 +57,42 @@ def _simpler(recipe: Recipe) -> Iterator[Recipe]:
             yield dataclasses.replace(recipe, **{field.name: field.default})
 
 
-def shrink(recipe: Recipe, mode: str, error: Exception, deadline: float) -> tuple[Recipe, Exception]:
-    """Drop steps for as long as the same type of error remains and there is time."""
+def shrink(recipe: Recipe, mode: str, error: Exception) -> tuple[Recipe, Exception]:
+    """Drop steps for as long as the same type of error remains."""
     candidates = _simpler(recipe)
-    while time.monotonic() < deadline and (candidate := next(candidates, None)):
+    for _ in range(_MOST_SHRINKS):
+        candidate = next(candidates, None)
+        if candidate is None:
+            break
         try:
-            random_graphs.check_mode(candidate, mode, random_graphs.twin_of(candidate))
+            promises.check_mode(candidate, mode, promises.twin_of(candidate))
         except Exception as other:
             if type(other) is type(error):
                 recipe, error, candidates = candidate, other, _simpler(candidate)
     return recipe, error
+
+
+def examine(recipe: Recipe) -> collections.Counter[str]:
+    """Check one graph in every mode, and return what to count."""
+    try:
+        twin = promises.twin_of(recipe)
+    except promises.UnsupportedError:
+        return collections.Counter(unsupported=1)
+    tally = collections.Counter(graphs=1)
+    for mode in promises.MODES:
+        try:
+            tally["recomputing"] += promises.check_mode(recipe, mode, twin)
+        except Exception as error:
+            smallest, cause = shrink(recipe, mode, error)
+            message = f"{type(cause).__name__}: {str(cause)[:400]}"
+            print(f"FAILED in mode {mode}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
+            tally["failed"] = 1
+            break
+    return tally
+
+
+def _freeze() -> None:
+    gc.freeze()  # or every full collection walks through all of TensorFlow's modules
 
 
 def main() -> int:
@@ -69,23 +103,16 @@ def main() -> int:
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
-    for recipe in draw(arguments.count, arguments.seed):
-        if time.monotonic() > deadline:
-            break
-        try:
-            twin = random_graphs.twin_of(recipe)
-        except UnsupportedError:
-            tally["unsupported"] += 1
-            continue
-        tally["graphs"] += 1
-        for mode in random_graphs.MODES:
-            try:
-                tally["recomputing"] += random_graphs.check_mode(recipe, mode, twin)
-            except Exception as error:
-                tally["failed"] += 1
-                smallest, cause = shrink(recipe, mode, error, deadline)
-                print(f"FAILED in mode {mode}: {smallest}\n  {type(cause).__name__}: {str(cause)[:400]}", flush=True)
+    # A bad graph can take TensorFlow's process down with it, so the checks run in another, which the pool replaces.
+    with multiprocessing.get_context("spawn").Pool(1, _freeze, maxtasksperchild=500) as pool:
+        for recipe in draw(arguments.count, arguments.seed):
+            if tally["graphs"] == arguments.count or time.monotonic() > deadline:
                 break
+            try:
+                tally += pool.apply_async(examine, [recipe]).get(_PATIENCE)
+            except multiprocessing.TimeoutError:
+                print(f"FAILED with a crash or a hang: {recipe}", flush=True)
+                tally.update(graphs=1, failed=1)
     print(
         f"seed {arguments.seed}: {tally['graphs']} graphs checked, {tally['failed']} failed; {tally['recomputing']} "
         f"rewrites recomputed something; {tally['unsupported']} more graphs do not run in plain TensorFlow"

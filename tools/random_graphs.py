@@ -1,14 +1,8 @@
-"""Random training graphs, and the promises that a rewrite of each must keep.
-
-A ``Recipe`` is plain data, so its ``repr`` is a whole bug report. ``check(recipe)`` builds the graph once with plain
-gradients, the twin, and once more for each mode. Every fetch gets a fresh session, so that seeded draws line up.
-"""
+"""Random training graphs. A ``Recipe`` is plain data, so its ``repr`` is a whole bug report."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import warnings
 
 import numpy as np
 import tensorflow as tf
@@ -17,16 +11,17 @@ from hypothesis import strategies as st
 import gradcheckpoint
 
 v1 = tf.compat.v1
-ROWS, WIDTH, WORDS, KERNELS = 24, 4, 6, 4
+ROWS, WIDTH, WORDS, KERNELS = 260, 4, 6, 3  # with so many rows, a mask is large enough to be packed
 
 # A step is (name, pick) or (name, pick, steps). `pick` chooses a weight, an earlier tensor or a variant.
 OPS = """dense dense fused tanh gelu relu add multiply concat reshape softmax norm maximum top_k stop custom
-    dropout dropout noise noise count state state python embed embed half double feed""".split()  # noqa: SIM905
-BLOCKS = "scope scope scope scope_keeping_draws exclude named cond cond loop loop call device".split()  # noqa: SIM905
+    dropout dropout noise noise count state state python embed embed half double feed
+    select pool batch_norm slice power product shift memory""".split()  # noqa: SIM905
+BLOCKS = """scope scope scope scope scope_keeping_draws exclude named
+    cond cond case loop loop sequence call device""".split()  # noqa: SIM905
+LOOPS = {"loop", "sequence"}
 FLAVOURS = ("switch", "reference", "functional")  # the kind of control flow and of variable
-ENTRIES = ("gradients", "rewrite", "rewrite_twice", "train", "minimize", "second_order", "function")
-MODES = ("scopes", "auto", "min", "budget")
-BUDGET_SHARE = 70
+ENTRIES = ("gradients", "rewrite", "rewrite_twice", "train", "minimize", "later_update", "second_order", "function")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +30,6 @@ class Recipe:
     flavour: str = "switch"
     entry: str = "gradients"
     unknown_rows: bool = False
-
-
-class UnsupportedError(Exception):
-    """TensorFlow itself cannot differentiate or run the graph."""
 
 
 def _steps(depth: int, least: int, most: int) -> st.SearchStrategy:
@@ -56,7 +47,12 @@ def flatten(steps: tuple) -> list[str]:
 
 def _is_quick(steps: tuple) -> bool:
     names = flatten(steps)
-    return len(names) <= 12 and sum(name in ("cond", "loop", "call") for name in names) <= 2
+    return len(names) <= 12 and sum(name in ("cond", "case", "call", *LOOPS) for name in names) <= 2
+
+
+def _has_gradient(recipe: Recipe) -> bool:
+    """TensorFlow has no second gradient of a Switch/Merge loop."""
+    return recipe.entry != "second_order" or recipe.flavour == "functional" or LOOPS.isdisjoint(flatten(recipe.steps))
 
 
 # The steps are drawn last, as Hypothesis often gives the simplest value to whatever comes late.
@@ -65,8 +61,8 @@ recipes = st.builds(
     flavour=st.sampled_from(FLAVOURS),
     entry=st.sampled_from(ENTRIES),
     unknown_rows=st.booleans(),
-    steps=_steps(3, 2, 4).filter(_is_quick),
-)
+    steps=_steps(3, 3, 5).filter(_is_quick),
+).filter(_has_gradient)
 
 
 def _normal(seed: int, *shape: int) -> np.ndarray:
@@ -85,18 +81,23 @@ class Model:
         def variable(value, trainable=True):
             return v1.Variable(value, trainable=trainable, use_resource=recipe.flavour != "reference")
 
-        self.recipe, self.python_calls = recipe, []
+        self.recipe, self.python_calls, names = recipe, [], flatten(recipe.steps)
         rows = None if recipe.unknown_rows else ROWS
         self.x = v1.placeholder(tf.float32, [rows, WIDTH], "x")
         self.extra = v1.placeholder(tf.float32, [rows, WIDTH], "extra")
         self.ids = v1.placeholder(tf.int32, [rows], "ids")
         self.flag = v1.placeholder(tf.bool, [], "flag")
         self.kernels = [variable(_normal(seed, WIDTH, WIDTH) / 2) for seed in range(KERNELS)]
-        self.bias, self.table = variable(_normal(10, WIDTH)), variable(_normal(11, WORDS, WIDTH))
-        self.weights = [*self.kernels, self.bias, self.table]
-        self.counter = variable(0, False)
-        self.states = [variable(_normal(12, WIDTH), False) for name in flatten(recipe.steps) if name == "state"]
+        self.bias = variable(_normal(10, WIDTH))
+        self.table = variable(_normal(11, WORDS, WIDTH)) if "embed" in names else None
+        self.weights = [weight for weight in (*self.kernels, self.bias, self.table) if weight is not None]
+        self.counters = [variable(0, False)] if "count" in names else []
+        self.states = [variable(_normal(12, WIDTH), False) for name in names if name == "state"]
         self._unused_states, self._loops = list(self.states), 0
+        # The model only reads these. The caller may change them after the step.
+        self.memory = variable(_normal(13, WORDS, WIDTH), False) if "memory" in names else None
+        self.shift = variable(_normal(14, WIDTH), False) if "shift" in names else None
+        self.frozen = [value for value in (self.memory, self.shift) if value is not None]
 
     def feeds(self) -> list[dict]:
         """Both sides of every cond, and, where the size is unknown, one that the plan was not made for."""
@@ -129,19 +130,18 @@ class Model:
             test = (self.flag, tf.logical_not(self.flag), tf.reduce_sum(self.x) > 0)[pick % 3]
             split = len(steps) if pick < 3 else len(steps) // 2
             return tf.cond(test, lambda: body(h, steps[:split]), lambda: body(h, steps[split:]))
-        if name == "loop":
-            trips = (2, 3, 2 * tf.cast(self.flag, tf.int32))[pick % 3]
+        if name == "case":
+            parts = (steps, (), steps[:1]) if "state" not in flatten(steps[:1]) else (steps, (), ())
+            branches = [lambda part=part: body(h, part) for part in parts]
+            return tf.switch_case((tf.cast(self.flag, tf.int32) + pick) % 3, branches)
+        if name in LOOPS:
             # Iterations that overlap would take their draws in any order.
             parallel = 1 if {"dropout", "noise"} & {*flatten(steps)} else 10
             self._loops += 1
-            result = tf.while_loop(
-                lambda i, h: i < trips,
-                lambda i, h: (i + 1, tf.ensure_shape(body(h), self.x.shape)),
-                (0, tf.ensure_shape(h, self.x.shape)),
-                parallel_iterations=parallel,
-            )
+            loop = self._loop if name == "loop" else self._sequence
+            result = loop(lambda h: self._shaped(body(h)), self._shaped(h), pick, parallel)
             self._loops -= 1
-            return result[1]
+            return result
         if name == "call":
             return body(h) if self.recipe.flavour == "reference" else tf.function(body, autograph=False)(h)
         contexts = {
@@ -153,6 +153,20 @@ class Model:
         }
         with contexts[name]():
             return self._run(steps, earlier)
+
+    def _shaped(self, h: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(h, self.x.shape)
+
+    def _loop(self, body, h: tf.Tensor, pick: int, parallel: int) -> tf.Tensor:
+        trips = (2, 3, 2 * tf.cast(self.flag, tf.int32))[pick % 3]
+        return tf.while_loop(
+            lambda i, h: i < trips, lambda i, h: (i + 1, body(h)), (0, h), parallel_iterations=parallel
+        )[1]
+
+    def _sequence(self, body, h: tf.Tensor, pick: int, parallel: int) -> tf.Tensor:
+        """A loop that reads one TensorArray and writes another."""
+        items = tf.stack([self.x, h if pick % 2 else self.extra])
+        return tf.reduce_mean(tf.scan(lambda h, item: body(h + item), items, h, parallel_iterations=parallel), 0)
 
     def _op(self, name: str, pick: int, earlier: list) -> tf.Tensor:
         h, other, kernel = earlier[-1], earlier[max(-2 - pick, -len(earlier))], self.kernels[pick % KERNELS]
@@ -174,13 +188,21 @@ class Model:
             "custom": lambda: _sine_with_doubled_gradient(h),
             "dropout": lambda: tf.nn.dropout(h, 0.25),
             "noise": lambda: h @ (kernel + tf.random.normal([WIDTH, WIDTH], stddev=0.3)),
-            "count": lambda: self._after(self.counter.assign_add(1), h),
+            "count": lambda: self._after(self.counters[0].assign_add(1), h),
             "state": lambda: self._state(h, pick),
             "python": lambda: self._after(tf.numpy_function(self._called, [h], tf.int64), h),
             "embed": lambda: tf.tanh(h + tf.gather(self.table, self.ids)),
             "half": lambda: tf.cast(tf.tanh(tf.cast(h, tf.float16)), tf.float32),
             "double": lambda: tf.cast(tf.sin(tf.cast(h, tf.float64)), tf.float32),
             "feed": lambda: h + self.extra,
+            "select": lambda: tf.where(h + self.x > 0, tf.sin(h), 0.5 * other),
+            "pool": lambda: tf.nn.max_pool1d((h + self.x)[None], 2, 1, "SAME")[0],
+            "batch_norm": lambda: v1.nn.fused_batch_norm((h + self.x)[:, None, None], self.bias, self.bias)[0][:, 0, 0],
+            "slice": lambda: tf.concat([tf.sin(h[2:]), other[:2]], 0),
+            "power": lambda: tf.tanh(h) ** (2 + pick % 2),
+            "product": lambda: 0.7 * (tf.cos(h) * other) * 1.1,
+            "shift": lambda: tf.tanh(h + self.shift),
+            "memory": lambda: tf.tanh(h + tf.gather(self.memory, self.ids)),
         }
         return ops[name]()
 
@@ -204,153 +226,3 @@ class Model:
         with tf.control_dependencies([h]):
             update = state.assign_add(tf.ones([WIDTH]))
         return self._after(update, h)
-
-
-@contextlib.contextmanager
-def _graph(recipe: Recipe):
-    def set_functional(on):
-        (v1.enable_control_flow_v2 if on else v1.disable_control_flow_v2)()
-
-    before = v1.control_flow_v2_enabled()
-    set_functional(recipe.flavour == "functional")
-    try:
-        with tf.Graph().as_default(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            v1.set_random_seed(7)
-            yield
-    finally:
-        set_functional(before)
-
-
-def _differentiate(model: Model, options: dict | None) -> tuple[list, list, list]:
-    """Return the gradients, the train op if there is one, and the reports. Without options all is plain."""
-    entry, weights = model.recipe.entry, model.weights
-    optimizer = v1.train.MomentumOptimizer(0.1, 0.5)
-    if entry in ("rewrite", "rewrite_twice", "train"):
-        loss = model.loss()
-        grads = tf.gradients(loss, weights, gate_gradients=entry == "train")
-        train = [optimizer.apply_gradients(zip(grads, weights))] if entry == "train" else []
-        reports = [] if options is None else [gradcheckpoint.rewrite(loss, train or grads, **options)]
-        if options is not None and entry == "rewrite_twice":
-            gradcheckpoint.rewrite(loss, grads, **{**options, "memory": "auto"})
-        return grads, train, reports
-
-    def step():
-        loss = model.loss()
-        if entry == "second_order":
-            loss += tf.reduce_sum(tf.square(tf.gradients(loss, model.kernels[0])[0]))
-        return tf.gradients(loss, weights)
-
-    with contextlib.nullcontext([]) if options is None else gradcheckpoint.installed(**options) as reports:
-        if entry == "minimize":
-            pairs = optimizer.compute_gradients(model.loss(), weights, colocate_gradients_with_ops=True)
-            return [gradient for gradient, _ in pairs], [optimizer.apply_gradients(pairs)], reports
-        is_traced = entry == "function" and model.recipe.flavour != "reference"
-        return (tf.function(step, autograph=False) if is_traced else step)(), [], reports
-
-
-def _feeds_needed(target) -> set[str]:
-    ops = [target if isinstance(target, tf.Operation) else target.op]
-    seen = set(ops)
-    for op in ops:
-        fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
-        seen |= fresh
-        ops += fresh
-    return {op.name for op in ops if op.type == "Placeholder"}
-
-
-def _dense(value) -> np.ndarray:
-    if not hasattr(value, "indices"):
-        return np.asarray(value, np.float64)
-    result = np.zeros((WORDS, WIDTH))
-    np.add.at(result, value.indices, value.values)
-    return result
-
-
-@dataclasses.dataclass
-class Outcome:
-    """All that a user could see of a graph, keyed by what was fetched."""
-
-    types: list
-    needs: list
-    values: dict
-    effects: dict
-    reports: list
-
-
-def observe(recipe: Recipe, options: dict | None) -> Outcome:
-    """Build the graph, and run all gradients or the train op, and then one gradient alone."""
-    config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True, operation_timeout_in_ms=30_000)
-    with _graph(recipe):
-        model = Model(recipe)
-        grads, train, reports = _differentiate(model, options)
-        present = [gradient for gradient in grads if gradient is not None]
-        outcome = Outcome([type(g) for g in grads], [_feeds_needed(t) for t in present + train], {}, {}, reports)
-        initializer = v1.global_variables_initializer()
-        for name, fetches in {"the step": train or present, "one gradient": present[-1:]}.items():
-            model.python_calls.clear()
-            with v1.Session(config=config) as session:
-                session.run(initializer)
-                results = [value for feed in model.feeds() for value in session.run(fetches, feed)]
-                count, *variables = session.run([model.counter, *model.weights, *model.states])
-            outcome.values[name] = [_dense(value) for value in results + variables if value is not None]
-            outcome.effects[name] = count, len(model.python_calls)
-    return outcome
-
-
-def _observe_mode(recipe: Recipe, mode: str) -> Outcome:
-    options: dict = {"memory": mode} if mode in ("auto", "min") else {}
-    if mode == "scopes" and any(step[0] == "named" for step in recipe.steps):
-        options["scopes"] = r"block(_\d+)?/"
-    if mode != "budget":
-        try:
-            return observe(recipe, options)
-        except gradcheckpoint.ConfigError as error:
-            if "scopes" not in options or "match" not in str(error):
-                raise
-            return observe(recipe, {})  # the block made no op of its own
-    if recipe.unknown_rows and recipe.entry != "function":
-        options["shapes"] = {"x": (ROWS, WIDTH), "extra": (ROWS, WIDTH), "ids": (ROWS,)}
-    budget = None
-    try:
-        outcome = observe(recipe, {**options, "memory": f"{BUDGET_SHARE}%"})
-    except gradcheckpoint.BudgetError as error:
-        if recipe.entry in ("second_order", "function"):  # two rewrites, or sizes that cannot be named
-            return observe(recipe, {"memory": "200%"})
-        budget = error.minimum
-        outcome = observe(recipe, {**options, "memory": budget})
-    for report in outcome.reports:
-        limit = budget or report.peak_before * BUDGET_SHARE / 100
-        assert report.peak_after <= limit, f"the predicted peak {report.peak_after} exceeds the budget {limit}"
-    return outcome
-
-
-def twin_of(recipe: Recipe) -> Outcome:
-    try:
-        twin = observe(recipe, None)
-    except Exception as error:
-        raise UnsupportedError(f"{type(error).__name__}: {error}") from error
-    if not all(np.isfinite(value).all() for values in twin.values.values() for value in values):
-        raise UnsupportedError("the plain gradients are not finite")
-    return twin
-
-
-def check_mode(recipe: Recipe, mode: str, twin: Outcome) -> bool:
-    """Raise if the rewrite breaks a promise. Return whether it recomputes anything."""
-    ours = _observe_mode(recipe, mode)
-    assert ours.types == twin.types, f"gradients of types {ours.types}, not {twin.types}"
-    for mine, plain in zip(ours.needs, twin.needs):
-        assert mine <= plain, f"a fetch needs the new feeds {mine - plain}"
-    assert ours.effects == twin.effects, f"side effects ran {ours.effects} times, not {twin.effects}"
-    tolerance = 2e-2 if "half" in flatten(recipe.steps) else 5e-4
-    for name, values in twin.values.items():
-        for index, (mine, plain) in enumerate(zip(ours.values[name], values)):
-            error = np.abs(mine - plain).max()
-            assert error <= tolerance * (np.abs(plain).max() + 1e-3), f"value {index} of {name} is off by {error:.3g}"
-    return any(report.recomputed for report in ours.reports)
-
-
-def check(recipe: Recipe) -> int:
-    """Check every mode, and return how many of them recompute anything."""
-    twin = twin_of(recipe)
-    return sum(check_mode(recipe, mode, twin) for mode in MODES)
