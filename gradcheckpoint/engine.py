@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from gradcheckpoint import microbatches
 from gradcheckpoint.edit.apply import apply_plan
-from gradcheckpoint.edit.loops import LoopJournal, apply_loop_plans, publish_body, tie_constants
+from gradcheckpoint.edit.loop_copies import LoopJournal
+from gradcheckpoint.edit.loops import apply_loop_plans, attaching_functions, publish_body, tie_constants
 from gradcheckpoint.errors import BudgetError, ConfigError, GradientError
 from gradcheckpoint.graph import fed_items, loop_variables, names, private
 from gradcheckpoint.graph.loops import Iteration, Loop, all_loops, loops_in
@@ -74,7 +75,7 @@ class Analysis:
         if any(graph.finalized for graph in (self.graph, *(op.graph for _, op in self.around))):
             raise ConfigError("the graph is finalized, so it cannot be rewritten; rewrite it before graph.finalize()")
         journal, version = LoopJournal(), self.graph.version
-        with journal:
+        with attaching_functions(self.graph), journal:
             apply_loop_plans(self.graph, self.loops, journal)
             unfeedable = apply_plan(self.graph, self.view, self.plan, self.conditions) if self.plan else []
             if isinstance(self.view, Iteration):
@@ -207,8 +208,10 @@ def _loop_planner(request: Request, view: View, conditions: dict[Loop, int]) -> 
     # A session that has run a functional loop would not learn of the variables that are added to it.
     graph = request.losses[0].graph
     is_at_risk = not graph.building_function and any(loop.function and loop.forward for loop in loops_in(view))
-    may_widen = not (is_at_risk and private.has_open_session(graph))
-    return LoopPlanner(view, conditions, loop_variables.watched_inputs(view, request.gradients), may_widen)
+    fixed_stacks = {}
+    if is_at_risk and private.has_open_session(graph):
+        fixed_stacks = {loop: "a session is open" for loop in all_loops(view) if loop.function is not None}
+    return LoopPlanner(view, conditions, loop_variables.watched_inputs(view, request.gradients), fixed_stacks)
 
 
 def _is_worthwhile(chosen: Timeline, before: Timeline, is_planned: bool, found: scoped.Scoped) -> bool:

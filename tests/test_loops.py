@@ -11,7 +11,7 @@ from tensorflow.python.keras.layers.legacy_rnn import rnn_cell_impl as cells
 
 import gradcheckpoint
 from gradcheckpoint import engine
-from gradcheckpoint.edit import loops as edit_loops
+from gradcheckpoint.edit import loop_copies
 from gradcheckpoint.plan.cut import cheapest_cover
 from tests import support
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
@@ -280,17 +280,6 @@ def test_a_loop_in_a_cond(setting):
     assert bool(in_loop(report.recomputed)) != setting.functional
 
 
-@flows
-def test_an_inner_loop_is_counted_and_left_alone(setting):
-    def step(h, weights):
-        h = tf.while_loop(lambda j, h: j < 4, lambda j, h: (j + 1, layers(h, weights[:2])), (0, layers(h, weights)))[1]
-        return layers(h, weights)
-
-    report = check_loop(lambda setting: looped(setting, step), setting)
-    assert in_loop(report.recomputed)
-    assert sum(entry.bytes for entry in report.kept if "inner loop" in entry.reason) >= 6 * 4 * 2 * 16 * 8 * 4
-
-
 @settings(functional=BOTH, resource=BOTH, memory=(None,))
 def test_a_variable_that_the_loop_changes(setting):
     def build(setting):
@@ -406,12 +395,12 @@ def test_analyze_leaves_the_graph_alone_and_a_second_rewrite_does_no_harm(settin
 
 
 @flows
-@pytest.mark.parametrize(("module", "stage"), [(edit_loops, "_recompute"), (engine, "apply_plan")])
+@pytest.mark.parametrize(("module", "stage"), [(loop_copies, "recompute"), (engine, "apply_plan")])
 def test_a_failure_leaves_the_old_results(setting, module, stage, monkeypatch):
     real = getattr(module, stage)
 
     def failing(*arguments):
-        if module is edit_loops:
+        if module is loop_copies:
             real(*arguments)
         raise KeyboardInterrupt
 

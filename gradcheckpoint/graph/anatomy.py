@@ -103,9 +103,10 @@ def real_readers(tensor: tf.Tensor) -> list[tf.Operation]:
     return found
 
 
-def times_returned(tensor: tf.Tensor) -> int:
-    """Return how many of the results of its function are ``tensor``."""
-    return sum(before_identities(result) is tensor for result in getattr(tensor.graph, "outputs", ()))
+def uses(tensor: tf.Tensor) -> int:
+    """Return how many ops read ``tensor``, and how many of the results of its function it is."""
+    results = getattr(tensor.graph, "outputs", ())
+    return len(real_readers(tensor)) + sum(before_identities(result) is tensor for result in results)
 
 
 def handle_path(op: tf.Operation) -> list[tf.Operation]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradcheckpoint.graph import walk
 from gradcheckpoint.graph.facts import EXITS, NEXT_ITERATIONS, PASSES_ON, Kind
-from gradcheckpoint.graph.loops import INVARIANT, Iteration, Loop, loops_in, references
+from gradcheckpoint.graph.loops import CHANGED, INVARIANT, Iteration, Loop, loops_in, references
 from gradcheckpoint.graph.variables import watch_variables
 from gradcheckpoint.graph.view import Node, Tensor, View
 
@@ -45,6 +45,15 @@ def watched_inputs(view: View, gradients: Gradients) -> dict[Loop, dict[Tensor, 
             is_ordered = bool(probe.watches) and all(op in later for op in updates)
             unordered = f"reads {known[probe.inputs[0]].node.name}, whose update may not wait for the backward loop"
             watched[loop][tensor] = probe.kept or (None if is_ordered else unordered)
+    outers = list(watched)
+    for outer in outers:
+        reasons = watched[outer]
+        known = references(outer.forward.body.nodes if outer.forward else (), {tensor: tensor for tensor in reasons})
+        for loop in loops_in(outer.body):
+            if loop.forward is not None:
+                slots = [s for s in loop.forward.slots if s.start in known and s.inside.node.type == INVARIANT]
+                watched[loop] = {slot.inside: reasons.get(known[slot.start], CHANGED) for slot in slots}
+                outers.append(loop)
     return watched
 
 
@@ -64,4 +73,4 @@ def watch_iteration(view: Iteration, gradients: Gradients) -> None:
         if read and node.forward and not node.alias and node.kept is None:
             node.watches = tuple(dict.fromkeys(tensor.node for tensor in read))
             if any(is_passed_in[tensor] for tensor in read):
-                node.kept = "reads a reference variable that the loop may change"
+                node.kept = CHANGED

@@ -15,6 +15,7 @@ from gradcheckpoint.graph.view import Node, Tensor, View
 
 # The types of the nodes through which values come into a body.
 CARRIED, INVARIANT = "Carried", "Invariant"
+CHANGED = "reads a reference variable that the loop may change"
 
 
 @dataclass(eq=False, repr=False)
@@ -65,6 +66,7 @@ class Loop:
     body: View
     slots: list[Slot]
     function: Any = None  # the graph that a functional loop's body was read from
+    outer: Node | None = None  # the loop in whose body it lies
     plumbing: set[Node] = field(default_factory=set)  # a v1 loop's Merge, Switch and such ops
     trips: int = 0
     stacks: list[Stack] = field(default_factory=list)
@@ -85,6 +87,10 @@ class Loop:
     def gradients(self) -> list[Loop]:
         """Return the loops that pop this one's stacks."""
         return list(dict.fromkeys(loop for stack in self.stacks for loop in stack.pops))
+
+    def nest(self) -> list[Loop]:
+        """Return this loop and those inside it, each after those nested in it."""
+        return [*all_loops(self.body), self]
 
 
 @dataclass(eq=False, repr=False)
@@ -127,6 +133,11 @@ def all_loops(view: View) -> list[Loop]:
     for loop in found:
         found += loops_in(loop.body)
     return found[::-1]
+
+
+def parts_of(node: Node) -> list[Node]:
+    """Return the nodes inside a loop, at every depth."""
+    return [part for loop in node.loop.nest() for part in loop.body.nodes] if node.loop else []
 
 
 def add_held(node: Node, label: str, shape: tuple[int, ...] = (), nbytes: int = 0) -> Held:

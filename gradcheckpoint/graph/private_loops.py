@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
+    cond_v2,
     control_flow_ops,
     control_flow_util,
     control_flow_util_v2,
@@ -23,6 +24,8 @@ copy_handle_data = handle_data_util.copy_handle_data
 empty_list = list_ops.empty_tensor_list
 push = list_ops.tensor_list_push_back
 pop = list_ops.tensor_list_pop_back
+
+_GRAPHS = {"While": "_body_graph", "If": "_{}_graph", "Case": "_branch_graph_{}"}
 
 
 class _InFrame(control_flow_ops.ControlFlowContext):
@@ -74,6 +77,22 @@ def function_of(op: tf.Operation, name: str) -> Any:
         if outside.dtype == tf.resource:
             copy_handle_data(outside, inside)
     return graph
+
+
+def attach_functions(op: tf.Operation) -> None:
+    """Give a functional loop or cond that was not traced the graphs that ``tf.gradients`` looks for, at every depth.
+
+    TensorFlow would read them without the types of the variables, and then lose an inner loop's gradient for those.
+    """
+    pending = [op]
+    for other in pending:
+        if other.type not in _GRAPHS or not any(tensor.dtype == tf.resource for tensor in other.inputs):
+            continue
+        if getattr(other, _GRAPHS[other.type].format("true" if other.type == "If" else 0), None) is None:
+            graphs = [function_of(other, "body")] if other.type == "While" else cond_v2.get_func_graphs(other)
+            for key, graph in zip(("true", "false") if other.type == "If" else range(len(graphs)), graphs):
+                setattr(other, _GRAPHS[other.type].format(key), graph)
+                pending += graph.get_operations()
 
 
 def register(graph: Any, outer: tf.Graph, without: Collection[tf.Operation] = ()) -> Any:

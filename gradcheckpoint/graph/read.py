@@ -86,6 +86,7 @@ class _Reader:
             for shape, tensor in zip(shapes, op.outputs)
         )
         self.sizer = Sizer(given, dynamic or bool(frames) or any(op.type in _WHILES for op in ops))
+        self._stacks = stacks.Linker(self.sizer.arrays)
         self._start()
 
     def _start(self) -> None:
@@ -95,7 +96,6 @@ class _Reader:
         self.bodies: dict[Loop, _Reader] = {}
         self._outputs: dict[tf.Operation, list[Tensor]] = {}
         self._inliner = Inliner(self.nodes, self._add)
-        self._stacks = stacks.Linker(self.sizer.arrays)
 
     def tensor(self, real: tf.Tensor) -> Tensor:
         return self._outputs[real.op][real.value_index]
@@ -246,6 +246,7 @@ class _Reader:
             body.nodes.append(way_in)
             body._outputs[op], body.by_op[op] = way_in.outputs, way_in
             slots.append(Slot(start, way_in.outputs[0]))
+            self._stacks.enter(slots[-1])
         body.read_all(parts.ops, parts.plumbing)
         results = {real.ref(): t for real, t in zip(self._real_outputs(node), node.outputs)}
         for slot, entrance in zip(slots, parts.entrances):
@@ -255,9 +256,9 @@ class _Reader:
                 source = slot.start if slot.following is None or slot.start in sizer.arrays else slot.following
                 sizer.pass_on(source, slot.result, private.static_shape(entrance.result), slot.following is None)
         view = View(body.nodes, [], [], [], len(body.nodes), by_op=body.by_op)
-        node.loop = loop = Loop(node, view, slots, parts.body, {body.by_op[op] for op in parts.plumbing})
+        node.loop = loop = Loop(node, view, slots, parts.body, self._caller, {body.by_op[op] for op in parts.plumbing})
         self.bodies[loop] = body
-        self._stacks.find_forward(loop)
+        self._stacks.find_forward(loop, self._depth)
         if loop.forward is not None:
             loop.trips = loop.forward.trips
             del sizer.unknown[unknown:]  # it only mirrors the forward loop
@@ -267,7 +268,7 @@ class _Reader:
             if trips is None:
                 sizer.unknown.append(Held(node, 0, "int32", 4, (loop.trips,), label=f"the iterations of {node.name}"))
             sizer.unknown += [s.result for s in slots if s.result and s.following and _grows(s.inside, s.following)]
-        self._stacks.add(loop, self._caller is None)
+        self._stacks.add(loop, self._depth)
 
     @staticmethod
     def _real_outputs(node: Node) -> Sequence[tf.Tensor]:

@@ -6,20 +6,30 @@ from typing import Any
 
 from gradcheckpoint.graph import anatomy
 from gradcheckpoint.graph.arrays import READS, WRITES, Array, Arrays
-from gradcheckpoint.graph.loops import Held, Loop, Slot, Stack, add_held, add_inputs, all_loops, unwrapped
+from gradcheckpoint.graph.loops import Held, Loop, Slot, Stack, add_held, add_inputs, unwrapped
 from gradcheckpoint.graph.view import Node, Tensor
 
 
 class Linker:
-    """Finds the stacks among the nodes of one view, which must be shown to it in order."""
+    """Finds the stacks among the nodes of a view and of its loops' bodies, which must be shown to it in order."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
-        self._stacks: dict[Any, tuple[Loop, Stack]] = {}  # by its StackV2 op, or by the list that a While hands out
+        # By each tensor that is the list, or by its StackV2 op and the number of v1 loops around the loop.
+        self._stacks: dict[Any, tuple[Loop, Stack]] = {}
         self._passed: dict[Tensor, Tensor] = {}  # an output of a While: the input that it is
+
+    def enter(self, slot: Slot) -> None:
+        """Follow a list into a body."""
+        if unwrapped(slot.start) in self._stacks:
+            self._stacks[slot.inside] = self._stacks[unwrapped(slot.start)]
 
     def hold_contents(self, node: Node, is_outermost: bool) -> None:
         """Let an op that fills an array allocate its contents, and one that reads a v1 array free them."""
+        if node.type == "TensorListPopBack" and unwrapped(node.inputs[0]) in self._stacks:
+            item = unwrapped(self._stacks[unwrapped(node.inputs[0])][1].value)
+            if item in self._stacks:  # the list of an inner loop
+                self._stacks[node.outputs[1]] = self._stacks[item]
         array = self._arrays.get(node.outputs[0]) if node.type.startswith("TensorList") else None
         if array and WRITES.get(node.type, (0, False))[1] and array.item:
             node.outputs[0].shape, node.outputs[0].itemsize = array.shape, array.item.itemsize
@@ -30,24 +40,34 @@ class Linker:
             elif node.type == "TensorArrayScatterV3":
                 array.held = add_held(node, f"the items of {node.name}", array.shape, array.nbytes)
 
-    def find_forward(self, loop: Loop) -> None:
+    def find_forward(self, loop: Loop, depth: int) -> None:
         """Set ``loop.forward`` if the loop pops the stacks of an earlier one, and make it their reader."""
         if loop.function is None:
-            pops = {anatomy.handle_path(op)[0]: op for op in loop.node.members if op.type == "StackPopV2"}
+            ops = [op for op in loop.node.members if op.type == "StackPopV2"]
+            pops: dict[Any, Any] = {(anatomy.handle_path(op)[0], depth): op for op in ops}
         else:
             pops = {unwrapped(slot.start): _only_use(slot, "TensorListPopBack") for slot in loop.slots}
         for key, pop in pops.items():
             if key in self._stacks and pop is not None:
                 loop.forward, stack = self._stacks[key]
                 stack.pops[loop] = pop
-                stack.fixed = stack.fixed or not _is_plain(loop, stack)
-                if loop.node.placed and stack.held.node.placed:
+                stack.fixed = stack.fixed or not self._is_plain(loop, stack)
+                if loop.node.placed and stack.held.node.placed and loop.forward.outer is loop.outer:
                     add_inputs(loop.node, [stack.held])
 
-    def add(self, loop: Loop, is_outermost: bool) -> None:
+    def _is_plain(self, backward: Loop, stack: Stack) -> bool:
+        """Return whether nothing would notice if ``backward`` left the stack alone, as a second gradient would."""
+        if backward.function is None:
+            return stack.push is not None and not stack.push.outputs[0].consumers()
+        found = (self._stacks.get(unwrapped(slot.start)) for slot in backward.slots)
+        slots = [index for index, pair in enumerate(found) if pair and pair[1] is stack]
+        emptied = backward.node.op.outputs[slots[0]]
+        return len(slots) == 1 and not anatomy.uses(emptied)
+
+    def add(self, loop: Loop, depth: int) -> None:
         """Find what ``loop`` stacks, and the arrays that it fills and reads."""
         node = loop.node
-        nested = [inner for other in (loop, *all_loops(loop.body)) for inner in other.body.nodes]
+        nested = [inner for other in loop.nest() for inner in other.body.nodes]
         uses = [(other.type, self._arrays[other.inputs[0]]) for other in nested if self._is_array_op(other)]
         written = dict.fromkeys(array for type_, array in uses if type_ in WRITES and type_ != "StackPushV2")
         for array in written:
@@ -55,8 +75,8 @@ class Linker:
         if loop.function is not None:
             self._add_lists(loop, written)
         elif node.outputs:  # a loop that is still being built has none
-            self._add_stacks(loop)
-            if is_outermost:
+            self._add_stacks(loop, depth)
+            if loop.outer is None:
                 add_inputs(node, (array.held for type_, array in uses if type_ in READS and array.held))
                 for number, array in enumerate(written):
                     if any(type_ == "TensorArrayWriteV3" and other is array for type_, other in uses):
@@ -68,7 +88,7 @@ class Linker:
     def _is_array_op(self, node: Node) -> bool:
         return (node.type in WRITES or node.type in READS) and node.inputs[0] in self._arrays
 
-    def _add_stacks(self, loop: Loop) -> None:
+    def _add_stacks(self, loop: Loop, depth: int) -> None:
         found = [(n.op, n.inputs[1], n.op) for n in loop.body.nodes if n.type == "StackPushV2"]
         for inner in (node.loop for node in loop.body.nodes if node.members):
             # The gradient of an inner loop lies in that of the outer one, so its stacks grow on.
@@ -76,7 +96,7 @@ class Linker:
         for origin, value, push in found:
             stack = Stack(value, add_held(loop.node, value.name), push, origin=origin, fixed=push is None)
             loop.stacks.append(stack)
-            self._stacks[anatomy.handle_path(origin)[0]] = loop, stack
+            self._stacks[anatomy.handle_path(origin)[0], depth] = loop, stack
 
     def _add_lists(self, loop: Loop, written: dict[Array, None]) -> None:
         for index, slot in enumerate(loop.slots):
@@ -91,20 +111,13 @@ class Linker:
             push = _only_use(slot, "TensorListPushBack")
             if push is not None and unwrapped(slot.start).node.type == "EmptyTensorList":
                 value = loop.body.by_op[push].inputs[1]
+                while unwrapped(value) in self._passed:
+                    value = self._passed[unwrapped(value)]
                 result.label = loop.name_of(value)
                 loop.stacks.append(Stack(value, result, push, index))
                 self._stacks[result] = loop, loop.stacks[-1]
             elif array in written and array is not None and slot.following is not None:
                 result.shape, result.held_bytes = array.shape, array.nbytes
-
-
-def _is_plain(backward: Loop, stack: Stack) -> bool:
-    """Return whether nothing would notice if ``backward`` left the stack alone, as with a gradient of the gradient."""
-    if backward.function is None:
-        return stack.push is not None and not stack.push.outputs[0].consumers()
-    slots = [index for index, slot in enumerate(backward.slots) if unwrapped(slot.start) is stack.held]
-    emptied = backward.node.op.outputs[slots[0]]
-    return len(slots) == 1 and not anatomy.real_readers(emptied) and not anatomy.times_returned(emptied)
 
 
 def _only_use(slot: Slot, type_: str) -> Any:
@@ -115,5 +128,4 @@ def _only_use(slot: Slot, type_: str) -> Any:
     op = following.node.op
     if following.node.type != type_ or following.index or unwrapped(following.node.inputs[0]) is not slot.inside:
         return None
-    uses = [len(anatomy.real_readers(t.real)) + anatomy.times_returned(t.real) for t in (slot.inside, following)]
-    return op if uses == [1, 1] else None
+    return op if anatomy.uses(slot.inside.real) == anatomy.uses(following.real) == 1 else None

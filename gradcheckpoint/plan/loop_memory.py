@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from gradcheckpoint.graph.loops import CARRIED, Loop, all_loops, unwrapped
+from gradcheckpoint.graph.loops import CARRIED, Held, Loop, all_loops, unwrapped
 from gradcheckpoint.graph.view import Tensor, View
 from gradcheckpoint.plan import buffers, keeps, needs, scoped
 from gradcheckpoint.plan.timeline import Schedule, Timeline
@@ -44,11 +44,12 @@ def _working_bytes(loop: Loop) -> int:
     pushes = {stack.push for stack in loop.stacks}
     nodes = [node for node in loop.body.nodes if node.op not in pushes]
     given = [t for node in nodes if node.type in (CARRIED, "StackPopV2", "TensorListPopBack") for t in node.makes]
-    sizes = [tensor.size for tensor in given]
+    given += [buffer for stack in loop.stacks for buffer in stack.value.buffers if isinstance(buffer, Held)]
+    sizes = {tensor: tensor.size for tensor in given}
     for tensor in given:
         tensor.size = 0
     peak = Timeline(Schedule.of(nodes, ())).peak
-    for tensor, size in zip(given, sizes):
+    for tensor, size in sizes.items():
         tensor.size = size
     return peak
 

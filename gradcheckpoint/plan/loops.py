@@ -1,9 +1,13 @@
-"""Decide which loops recompute how much, and show the result in the view, for the planner to work around."""
+"""Decide which loops recompute how much, and show the result in the view, for the planner to work around.
+
+Each loop is planned by itself, at any depth. What a nested loop stacks is in turn stacked by the loops around it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from gradcheckpoint.graph.facts import COMPARES, Kind
@@ -25,9 +29,18 @@ class LoopPlan:
 
     loop: Loop
     restacks: list[Restack]
+    inner: list[LoopPlan]  # for the loops in its body
+    trips: tuple[int, ...]  # of the loops around it, and its own
     parallel: int  # the most iterations of a backward loop that may be under way
     saved: list[tuple[Tensor, int]]  # the tensors that are no longer stacked, with the bytes that each took
-    cost: float
+    cost: float  # that of the inner plans included
+
+    def nest(self) -> list[LoopPlan]:
+        """Return this plan and the inner ones at every depth, each before those inside it."""
+        found = [self]
+        for plan in found:
+            found += plan.inner
+        return found
 
     def bypassed(self) -> list[Any]:
         """Return the tensors outside the loop that copies go around, so that a feed would not reach them."""
@@ -45,35 +58,38 @@ class LoopPlanner:
         view: View,
         conditions: Mapping[Loop, int],
         watched: Mapping[Loop, dict[Tensor, str | None]],
-        may_widen: bool,
+        fixed_stacks: Mapping[Loop, str],
     ) -> None:
-        """``may_widen`` says whether a functional loop can be given more variables."""
+        """``fixed_stacks`` has the loops that cannot be given more stacks, each with the reason."""
         self._view = view
-        self._restackers: dict[Loop, list[Restacker]] = {}
-        self._plain: dict[Stack, int] = {}
+        self._fixed_stacks = fixed_stacks
+        self._paths = _paths(view)
+        self._outermost = [loop for loop, path in self._paths.items() if len(path) == 1]
+        self._restackers = {
+            loop: [
+                Restacker(loop, backward, conditions[loop], watched[backward], loop not in fixed_stacks, len(path) > 1)
+                for backward in loop.gradients()
+            ]
+            for loop, path in self._paths.items()
+        }
+        self._plain = {s: -1 if s.dropped else s.held.held_bytes for loop in self._paths for s in loop.stacks}
         self._working: dict[Loop, int] = {}
         self._efforts: dict[Loop, Effort] = {}
         self._known: dict[tuple[Loop, Effort], list[Restack]] = {}
-        self._plans: dict[Loop, LoopPlan] = {}
-        self._may_widen = may_widen
-        for loop in loops_in(view):
-            gradients = loop.gradients()
-            if gradients and all(other.node.placed for other in (loop, *gradients)) and loop.forward is None:
-                may_add = may_widen or loop.function is None
-                self._restackers[loop] = [Restacker(loop, g, conditions[loop], watched[g], may_add) for g in gradients]
+        self._restacks: dict[Loop, list[Restack]] = {loop: [] for loop in self._paths}
         self._renew_held()
-        for loop in self._restackers:
+        for loop in self._paths:
             self._set(loop, Effort.SCOPES)
 
     @property
     def effort(self) -> Effort:
         """The most that any loop recomputes."""
-        return max((self._efforts[loop] for loop in self._plans), default=Effort.SCOPES)
+        return max((self._efforts[loop] for loop in self._paths if self._restacks[loop]), default=Effort.SCOPES)
 
     def stacked_bytes(self) -> int:
         """Return the most that the loops on one device stack."""
         totals: dict[str, int] = {}
-        for loop in self._restackers:
+        for loop in self._outermost:
             totals[loop.node.device] = totals.get(loop.node.device, 0) + stacked_bytes(loop)
         return max(totals.values(), default=0)
 
@@ -81,11 +97,11 @@ class LoopPlanner:
         """Recompute more, the cheapest bytes first, until the step fits in ``budget`` or ``most`` is reached."""
         for effort in (Effort.LIGHT, Effort.ALL)[:most]:
             gains: list[tuple[float, int, Loop]] = []
-            for loop in self._restackers:
-                before, nbytes = self._efforts[loop], self._bytes(loop)
+            for loop, (outermost, *_) in self._paths.items():
+                before, nbytes = self._efforts[loop], self._bytes(outermost)
                 self._set(loop, effort)
-                if self._bytes(loop) < nbytes:
-                    gains.append((self._plans[loop].cost / (nbytes - self._bytes(loop)), len(gains), loop))
+                if self._bytes(outermost) < nbytes:
+                    gains.append((self._cost(loop) / (nbytes - self._bytes(outermost)), len(gains), loop))
                 self._set(loop, before)
             for _, _, loop in sorted(gains):
                 if budget is not None and self._peak() <= _AIM * budget:
@@ -94,10 +110,18 @@ class LoopPlanner:
 
     def finish(self, is_planned: bool) -> list[LoopPlan]:
         """Return the plans, give each stack its reason, and keep what the backward loops read from outside."""
-        for loop in loops_in(self._view):
+        reasons: dict[Tensor, str] = {}
+        made: dict[Loop, LoopPlan] = {}
+        for loop in all_loops(self._view):
             for stack in loop.stacks:
-                stack.held.kept = f"stacked by {loop.node.name}: {self._reason(loop, stack, is_planned)}"
-        for plan in self._plans.values():
+                inner = next((reasons[buffer] for buffer in stack.value.buffers if buffer in reasons), None)
+                reasons[stack.held] = inner or f"stacked by {loop.node.name}: {self._reason(loop, stack, is_planned)}"
+                stack.held.kept = reasons[stack.held]
+            inner_plans = [made[other] for other in loops_in(loop.body) if other in made]
+            if inner_plans or self._restacks.get(loop):
+                made[loop] = self._plan(loop, inner_plans)
+        plans = [made[loop] for loop in self._outermost if loop in made]
+        for plan in plans:
             for restack in plan.restacks:
                 node = restack.backward.node
                 # A comparison may turn out differently on a recomputed input.
@@ -108,7 +132,16 @@ class LoopPlanner:
             # What is recomputed here counts against the one more forward pass that the search may spend.
             plan.loop.cost = max(plan.loop.cost - plan.cost, 0.0)
         buffers.find_buffers(self._view)
-        return list(self._plans.values())
+        return plans
+
+    def _plan(self, loop: Loop, inner: list[LoopPlan]) -> LoopPlan:
+        path, restacks = self._paths[loop], self._restacks[loop]
+        trips = tuple(other.trips for other in path)
+        iteration = max((self._working.get(r.backward, 0) + _copied_bytes(r) for r in restacks), default=0)
+        parallel = 1 if inner else max(1, int(_UNDER_WAY * stacked_bytes(path[0]) / max(iteration, 1)))
+        saved = [(s.value, prod(trips[:-1]) * self._plain.get(s, 0)) for s in loop.stacks if s.dropped]
+        cost = self._cost(loop) + sum(plan.cost for plan in inner)
+        return LoopPlan(loop, restacks, inner, trips, parallel, [pair for pair in saved if pair[1] > 0], cost)
 
     def _renew_held(self) -> None:
         """The plain timeline goes on showing the tensors as they were."""
@@ -118,19 +151,23 @@ class LoopPlanner:
             new[held] = held.node.outputs[held.index] = twin = replace(held)
             return twin
 
-        for loop in self._restackers:
+        for loop in self._outermost:
             for stack in loop.stacks:
                 stack.held = renewed(stack.held)
-                self._plain[stack] = -1 if stack.dropped else stack.held.held_bytes
             for backward in loop.gradients():
                 assert backward.working is not None
                 backward.working = renewed(backward.working)
-                self._working[backward] = backward.working.held_bytes
+        for loop in self._paths:
+            self._working.update((g, g.working.held_bytes) for g in loop.gradients() if g.working)
         for node in self._view.nodes if new else ():
             node.inputs = [new.get(tensor, tensor) for tensor in node.inputs]
 
     def _bytes(self, loop: Loop) -> int:
         return stacked_bytes(loop) + max(g.working.held_bytes if g.working else 0 for g in loop.gradients())
+
+    def _cost(self, loop: Loop) -> float:
+        times = prod(other.trips for other in self._paths[loop])
+        return times * sum(node.cost for restack in self._restacks[loop] for node in restack.copies)
 
     def _peak(self) -> int:
         buffers.find_buffers(self._view)
@@ -139,45 +176,45 @@ class LoopPlanner:
     def _set(self, loop: Loop, effort: Effort) -> None:
         if (loop, effort) not in self._known:
             self._known[loop, effort] = [p for restacker in self._restackers[loop] if (p := restacker.plan(effort))]
-        self._efforts[loop], restacks = effort, self._known[loop, effort]
-        added = {stack.value: stack for stack in loop.stacks if stack not in self._plain}
-        for restack in restacks:
-            for value in restack.added:
-                if value not in added:
-                    added[value] = Stack(value, add_held(loop.node, loop.name_of(value)))
-                    loop.stacks.append(added[value])
-                add_inputs(restack.backward.node, [added[value].held])
-        wanted = {value for restack in restacks for value in restack.added}
-        for stack in loop.stacks:
-            if stack in self._plain:
-                times = sum(stack in restack.dropped for restack in restacks)
-                stack.dropped = self._plain[stack] < 0 or 0 < times == len(stack.pops)
-            else:
-                stack.dropped = stack.value not in wanted
-        size_stacks(loop)
-
-        copies = {restack.backward: _copied_bytes(restack) for restack in restacks}
-        iteration = max((nbytes + self._working[backward] for backward, nbytes in copies.items()), default=0)
-        parallel = max(1, int(_UNDER_WAY * stacked_bytes(loop) / max(iteration, 1)))
-        for backward in loop.gradients():
+        self._efforts[loop], self._restacks[loop] = effort, self._known[loop, effort]
+        path = self._paths[loop]
+        for other in reversed(path):
+            if other is not loop:
+                buffers.find_buffers(other.body)
+            self._show_stacks(other)
+        inside = [restack for inner in all_loops(path[0].body) for restack in self._restacks.get(inner, ())]
+        for backward in path[0].gradients():
             assert backward.working is not None
-            backward.working.held_bytes = self._working[backward] + copies.get(backward, 0)
-        self._plans.pop(loop, None)
-        if restacks:
-            saved = [(s.value, self._plain[s]) for s in loop.stacks if s.dropped and self._plain.get(s, 0) > 0]
-            cost = loop.trips * sum(node.cost for restack in restacks for node in restack.copies)
-            self._plans[loop] = LoopPlan(loop, restacks, parallel, saved, cost)
+            own = sum(_copied_bytes(restack) for restack in self._restacks[path[0]] if restack.backward is backward)
+            backward.working.held_bytes = self._working[backward] + own + sum(map(_copied_bytes, inside))
+
+    def _show_stacks(self, loop: Loop) -> None:
+        restacks = self._restacks[loop]
+        wanted = [(value, [restack.backward]) for restack in restacks for value in restack.added]
+        for inner in loops_in(loop.body):
+            starts = {slot.inside: slot.start for slot in inner.slots if slot.inside.node.type == INVARIANT}
+            for stack in inner.stacks if inner in self._paths else ():
+                if stack not in self._plain and not stack.dropped:
+                    wanted.append((starts.get(stack.value, stack.held), loop.gradients()))
+        added = {stack.value: stack for stack in loop.stacks if stack not in self._plain}
+        for stack in loop.stacks:
+            times = sum(stack in restack.dropped for restack in restacks)
+            stack.dropped = self._plain.get(stack, -1) < 0 or 0 < times == len(stack.pops)
+        for value, readers in wanted:
+            if value not in added:
+                added[value] = Stack(value, add_held(loop.node, loop.name_of(value)))
+                loop.stacks.append(added[value])
+            added[value].dropped = False
+            for backward in readers if loop in self._outermost else ():
+                add_inputs(backward.node, [added[value].held])
+        size_stacks(loop)
 
     def _reason(self, loop: Loop, stack: Stack, is_planned: bool) -> str:
         if loop not in self._restackers:
-            return "a loop inside a cond or a call, or in a gradient, is left as it is"
-        if stack.push is None and stack in self._plain:
-            return "an inner loop is left as it is"
+            return "a loop in a gradient, or whose gradient cannot be edited, is left as it is"
         buffer = max(stack.value.buffers, key=lambda buffer: buffer.size, default=stack.value)
         if twins(loop).get(buffer, buffer).node.type == CARRIED:
             return "the state that it carries"
-        if buffer.node.kind is Kind.LOOP:
-            return "an inner loop is left as it is"
         if buffer.node.type.startswith(("TensorArrayRead", "TensorListGetItem")):
             return "an item of its input"
         checkpoints = self._restackers[loop][0].scoped.checkpoints
@@ -185,9 +222,30 @@ class LoopPlanner:
             return keeps.why_kept(buffer) or f"a checkpoint, read by scope {scope_name(checkpoints[buffer])}"
         if not (buffer.node.scope or is_planned):
             return "made outside every scope"
-        if loop.function is not None and not self._may_widen:
-            return "a session is open, so the loop cannot be given a stack for what this is made from"
+        if loop in self._fixed_stacks:
+            return f"{self._fixed_stacks[loop]}, so the loop cannot be given a stack for what this is made from"
         return "cheaper to hold than to recompute" if is_planned else "no larger than what it is made from"
+
+
+def _paths(view: View) -> dict[Loop, tuple[Loop, ...]]:
+    """Return the loops that can be edited, each with the loops around it, from the outermost to itself.
+
+    The gradients of such a loop lie beside it, or else in the gradients of the loop around it.
+    """
+    paths: dict[Loop, tuple[Loop, ...]] = {}
+    pending: list[tuple[tuple[Loop, ...], list[Loop], list[Loop]]] = [((), loops_in(view), loops_in(view))]
+    for around, loops, mirror in pending:
+        for loop in loops:
+            gradients = loop.gradients()
+            if not gradients or loop.forward is not None or any(other not in mirror for other in gradients):
+                continue
+            if not all(other.node.placed for other in (loop, *gradients)):
+                continue
+            if not around or (loop.function is None) == (around[0].function is None):
+                paths[loop] = (*around, loop)
+                inside = [inner for other in gradients for inner in loops_in(other.body)]
+                pending.append((paths[loop], loops_in(loop.body), inside))
+    return paths
 
 
 def _copied_bytes(restack: Restack) -> int:

@@ -8,7 +8,7 @@ from enum import IntEnum
 from math import inf
 
 from gradcheckpoint.graph.facts import COMPARES, PURE, SWITCHES, Kind
-from gradcheckpoint.graph.loops import CARRIED, INVARIANT, Loop, Slot, Stack, references, unwrapped
+from gradcheckpoint.graph.loops import CARRIED, CHANGED, INVARIANT, Loop, Slot, Stack, parts_of, references, unwrapped
 from gradcheckpoint.graph.view import Node, Tensor
 from gradcheckpoint.plan import keeps, scoped
 from gradcheckpoint.plan.cut import cheapest_cover
@@ -43,9 +43,19 @@ class Restacker:
     """Plans for one loop and one gradient of it. It records in ``kept`` why a tensor is not recomputed."""
 
     def __init__(
-        self, loop: Loop, backward: Loop, conditions: int, watched: dict[Tensor, str | None], may_add: bool
+        self,
+        loop: Loop,
+        backward: Loop,
+        conditions: int,
+        watched: dict[Tensor, str | None],
+        may_add: bool,
+        is_nested: bool,
     ) -> None:
-        """``watched`` has the inputs that point into reference variables, with a reason if copies may not read it."""
+        """``watched`` has the inputs that point into reference variables, with a reason if copies may not read it.
+
+        A nested backward loop cannot reach the inputs of its forward loop, so they are stacked, which copies nothing.
+        """
+        self._is_nested = is_nested
         self._loop, self._backward, self._conditions = loop, backward, conditions
         self._watched, self._may_add = watched, may_add
         self._stacks = {stack.value: stack for stack in loop.stacks if backward in stack.pops}
@@ -83,7 +93,7 @@ class Restacker:
                 data |= tensor.needs
                 if tensor in self._volatile:
                     reason = self._watched.get(self._volatile[tensor])
-                    node.kept = node.kept or reason or "reads a reference variable that the loop may change"
+                    node.kept = node.kept or reason or CHANGED
             for other in node.controls:
                 waited |= other.needs
                 if other.needs & self._conditions and other.type != "Identity":
@@ -94,8 +104,14 @@ class Restacker:
     def _keep_compared(self) -> None:
         """A copy may round differently, so a gradient that tests two values for equality gets the originals."""
         popped = {stack.pops[self._backward]: value for value, stack in self._stacks.items()}
+        for node in self._loop.body.nodes:
+            if any(part.type in COMPARES for part in parts_of(node)):
+                keeps.keep((t for t in node.inputs if t.is_float), f"{node.name} may take its maximum or minimum")
         for node in self._backward.body.nodes:
-            if node.type in ("Equal", "NotEqual") and node.inputs[0].is_float:
+            if any(map(_tests_equality, parts_of(node))):
+                sources = (popped.get(_behind_views(tensor).node.op) for tensor in node.inputs if tensor.is_float)
+                keeps.keep(filter(None, sources), "the gradient may test it for equality")
+            if _tests_equality(node):
                 pair = [popped.get(_behind_views(tensor).node.op) for tensor in node.inputs]
                 values = [value for value in pair if value is not None]
                 if len(values) == 2 and not any(_is_extreme_of(*order) for order in (values, values[::-1])):
@@ -160,7 +176,7 @@ class Restacker:
             if tensor not in self._stacks:
                 if tensor in self._volatile:
                     return inf
-                if node.type == INVARIANT:
+                if node.type == INVARIANT and not self._is_nested:
                     return 0 if self._may_add or self._is_passed(tensor) else inf
                 if (node.kind is Kind.CONSTANT and not node.kept) or not self._can_stack(tensor):
                     return inf
@@ -199,16 +215,23 @@ class Restacker:
                 pending += self._sources(tensor, effort) or ()
         nodes = self._loop.body.nodes
         used.difference_update(self._stacks)
+        slots = [] if self._is_nested else self._loop.slots
+        invariants = [slot for slot in slots if slot.inside in used and slot.inside.node.type == INVARIANT]
+        used.difference_update(slot.inside for slot in invariants)
         return Restack(
             self._backward,
             dropped,
-            [tensor for node in nodes for tensor in node.outputs if tensor in used and node.type != INVARIANT],
-            [slot for slot in self._loop.slots if slot.inside in used and slot.inside.node.type == INVARIANT],
+            [tensor for node in nodes for tensor in node.outputs if tensor in used],
+            invariants,
             [node for node in nodes if node in copied],
             {node: self._pivots(node) for node in copied},
             model,
             bool(self._watched),
         )
+
+
+def _tests_equality(node: Node) -> bool:
+    return node.type in ("Equal", "NotEqual") and node.inputs[0].is_float
 
 
 def _behind_views(tensor: Tensor) -> Tensor:

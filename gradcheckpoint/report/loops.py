@@ -15,12 +15,12 @@ from gradcheckpoint.report.data import Entry, Report
 def with_loops(report: Report, view: View, plans: Sequence[LoopPlan], extra_compute: float) -> Report:
     """Return ``report`` with the stacks that ``plans`` drop, each as one tensor with a row for each iteration."""
     recomputed = list(report.recomputed)
-    for plan in plans:
+    for plan in (plan for outermost in plans for plan in outermost.nest()):
         for value, nbytes in plan.saved:
             scope = next((buffer.node.scope for buffer in value.buffers if buffer.node.scope), None)
             reason = f"in scope {scope_label(scope)}" if scope else "dropped to save memory"
             where = f"{reason}, in each iteration of {plan.loop.node.name}"
-            recomputed.append(Entry(plan.loop.name_of(value), (plan.loop.trips, *value.shape), nbytes, where))
+            recomputed.append(Entry(plan.loop.name_of(value), (*plan.trips, *value.shape), nbytes, where))
     empty = {tensor.name for loop in loops_in(view) for tensor in loop.node.outputs if not tensor.nbytes}
     return replace(
         report,

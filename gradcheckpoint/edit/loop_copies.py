@@ -1,0 +1,97 @@
+"""What the edits of v1 and of functional loops share: the copies in a backward loop, and the journal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.edit.journal import Journal
+from gradcheckpoint.graph import marks, private, private_loops
+from gradcheckpoint.graph.facts import ENTERS
+from gradcheckpoint.graph.loops import Loop
+from gradcheckpoint.graph.view import Tensor
+from gradcheckpoint.plan.restack import Restack
+
+
+class LoopJournal(Journal):
+    """A journal that also takes the edits that loops need."""
+
+    def set_attr(self, op: tf.Operation, name: str, value: Any) -> None:
+        old = private.AttrValue()
+        old.CopyFrom(op.node_def.attr[name])
+        self._undo.append(lambda: private_loops.set_attr(op, name, old))
+        private_loops.set_attr(op, name, value)
+
+    def remove_control(self, op: tf.Operation, control: tf.Operation) -> None:
+        old = op.control_inputs
+        self._undo.append(lambda: private.set_controls(op, old))
+        private.set_controls(op, [other for other in old if other is not control])
+
+
+def clone(
+    model: tf.Operation, name: str, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], **attributes: Any
+) -> tf.Operation:
+    """Make an op like ``model`` in the default graph, with some attributes changed, or removed by None."""
+    graph = tf.compat.v1.get_default_graph()
+    node_def = private.NodeDef()
+    node_def.CopyFrom(model.node_def)
+    node_def.name = graph.unique_name(name)
+    del node_def.input[:]
+    for key, value in {marks.SCOPE: None, "_output_shapes": None, **attributes}.items():
+        node_def.attr.pop(key, None)
+        if value is not None:
+            node_def.attr[key].CopyFrom(value)
+    op = private.create_op(graph, node_def, inputs, controls)
+    private.inherit(op, model)
+    return op
+
+
+def recompute(
+    loop: Loop, restack: Restack, have: dict[Tensor, tf.Tensor], pivot: Sequence[tf.Operation], journal: Journal
+) -> list[tf.Operation]:
+    """Make the copies, and let them stand in for the dropped pops. ``have`` holds the new stacks and inputs."""
+    backward = restack.backward
+    for stack in loop.stacks:
+        if backward in stack.pops and stack not in restack.dropped:
+            have[stack.value] = stack.pops[backward].outputs[-1]
+    invariants = {slot.inside for slot in restack.invariants}
+    copies = []
+    for node in restack.copies:
+        controls = [have[tensor].op for tensor in restack.pivots[node]]
+        if invariants.issuperset(node.inputs):  # it would run once more than the body does
+            controls += pivot
+        inputs, name = [have[tensor] for tensor in node.inputs], f"{node.name}/copy"
+        mark = private.AttrValue(s=marks.encode(node.name).encode())
+        if node in loop.slices:
+            with private_loops.beside(pivot[0] if pivot else inputs[0].op), tf.device(node.op.device):
+                with tf.control_dependencies(pivot):
+                    axis = tf.constant(loop.slices[node][0], name=f"{name}/axis")
+                op = tf.raw_ops.GatherV2(params=inputs[0], indices=inputs[1], axis=axis, name=name).op
+            private_loops.set_attr(op, marks.COPY_OF, mark)
+        else:
+            op = clone(node.op, name, inputs, controls, **{marks.COPY_OF: mark, "_class": None})
+            private.join_context(op, private.context_of(pivot[0]) if pivot else None)
+        copies.append(op)
+        for tensor, output in zip(node.outputs, copies[-1].outputs):
+            output.set_shape(tensor.real.shape)
+            have.setdefault(tensor, output)
+    for stack in restack.dropped:
+        popped = stack.pops[backward].outputs[-1]
+        for reader in popped.consumers():
+            for slot, tensor in enumerate(reader.inputs):
+                if tensor is popped:
+                    journal.set_input(reader, slot, have[stack.value])
+    return copies
+
+
+def limit_iterations(op: tf.Operation, most: int, journal: LoopJournal) -> None:
+    """Pops wait for no gradient, so they and the copies run as far ahead as the loop of ``op`` lets them."""
+    if most < op.get_attr("parallel_iterations"):
+        ops = [op]
+        if op.type in ENTERS:
+            enters = (other for other in op.graph.get_operations() if other.type in ENTERS)
+            ops = [other for other in enters if other.get_attr("frame_name") == op.get_attr("frame_name")]
+        for other in ops:
+            journal.set_attr(other, "parallel_iterations", private.AttrValue(i=most))
