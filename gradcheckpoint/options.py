@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.quoting import show
 
 NAMES = ("memory", "scopes", "shapes", "keep")
+
+_MOST_BYTES = 2**64  # a larger budget means the same, and might not fit in a float
+_MOST_ELEMENTS = 2**48  # far enough below 2**63, where TensorFlow's shapes end, for what follows from an input
 
 _UNITS = {"": 1, "b": 1}
 _UNITS.update({f"{prefix}b": 1000 ** (power + 1) for power, prefix in enumerate("kmgt")})
@@ -55,23 +60,24 @@ def parse_memory(value: Any) -> Memory | None:
     if value is None:
         return None
     if _is_integer(value) and value > 0:
-        return Memory(nbytes=int(value))
+        return Memory(nbytes=min(int(value), _MOST_BYTES))
     text = value.strip().lower() if isinstance(value, str) else ""
     if text in ("auto", "min"):
         return Memory(goal=text)
     match = _AMOUNT.fullmatch(text)
     if match:
-        amount, unit = Decimal(match[1]), match[2]
+        amount, unit = Fraction(match[1]), match[2]
         if unit == "%" and amount > 0:
             return Memory(share=float(amount / 100))
         # "0.5" is far more likely a share than half a byte.
         if unit in _UNITS and amount * _UNITS[unit] >= 1 and (_UNITS[unit] > 1 or "." not in match[1]):
-            return Memory(nbytes=int(amount * _UNITS[unit]))
-    raise ConfigError(f"memory must be {_ALLOWED}; got {value!r:.80}")
+            return Memory(nbytes=min(int(amount * _UNITS[unit]), _MOST_BYTES))
+    raise ConfigError(f"memory must be {_ALLOWED}; got {show(value)}")
 
 
 def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    # NumPy calls a timedelta64 integral, but it is no index.
+    return isinstance(value, numbers.Integral) and hasattr(value, "__index__") and not isinstance(value, bool)
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
@@ -81,24 +87,27 @@ def _listed(value: Any) -> tuple[Any, ...]:
 
 
 def _parse_pattern(pattern: Any) -> re.Pattern[str]:
-    if not isinstance(getattr(pattern, "pattern", pattern), str):
-        raise ConfigError(f"scopes must be a regular expression or a list of them; got {pattern!r:.80}")
+    if not isinstance(pattern.pattern if isinstance(pattern, re.Pattern) else pattern, str):
+        raise ConfigError(f"scopes must be a regular expression or a list of them; got {show(pattern)}")
     try:
         return re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ConfigError(f"scopes: {pattern!r:.80} is not a regular expression: {error}") from None
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"scopes: {show(pattern)} is not a regular expression: {cause:.200}") from None
 
 
 def _parse_shapes(shapes: Any) -> tuple[tuple[Any, tuple[int, ...]], ...]:
     if shapes is None:
         return ()
     if not isinstance(shapes, Mapping):
-        raise ConfigError(f'shapes must be a dict such as {{"ids": (8, 128)}}; got {shapes!r:.80}')
-    parsed = []
-    for key, shape in shapes.items():
-        dims = shape.as_list() if getattr(shape, "rank", None) is not None else shape
-        if not isinstance(dims, (list, tuple)) or not all(_is_integer(dim) and 0 <= dim < 2**40 for dim in dims):
-            name = getattr(key, "name", key)
-            raise ConfigError(f"shapes[{name!r}] must be whole sizes such as (8, 128); got {shape!r:.80}")
-        parsed.append((key, tuple(map(int, dims))))
-    return tuple(parsed)
+        raise ConfigError(f'shapes must be a dict such as {{"ids": (8, 128)}}; got {show(shapes)}')
+    return tuple((key, _parse_shape(show(getattr(key, "name", key)), shape)) for key, shape in shapes.items())
+
+
+def _parse_shape(name: str, shape: Any) -> tuple[int, ...]:
+    dims = shape.as_list() if hasattr(shape, "as_list") and getattr(shape, "rank", None) is not None else shape
+    if not isinstance(dims, (list, tuple)) or not all(_is_integer(dim) and 0 <= dim < 2**40 for dim in dims):
+        raise ConfigError(f"shapes: {name} must have whole sizes such as (8, 128); got {show(shape)}")
+    if math.prod(int(dim) or 1 for dim in dims) > _MOST_ELEMENTS:
+        raise ConfigError(f"shapes: {name} is too large: {show(shape)} has over 2**48 elements")
+    return tuple(map(int, dims))

@@ -9,27 +9,39 @@ import sys
 from typing import TYPE_CHECKING
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.options import parse_memory
+from gradcheckpoint.options import parse_options
+from gradcheckpoint.quoting import show
 
 if TYPE_CHECKING:
     from gradcheckpoint.network import Config
 
 _LARGEST_COUNT = 2**24
+_MOST_DIGITS = 100  # int() refuses thousands
+
+
+def _is_whole(text: str) -> bool:
+    return text.isdecimal() and len(text) <= _MOST_DIGITS
 
 
 def count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= _LARGEST_COUNT):
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_LARGEST_COUNT}, not {text!r}")
+    if not (_is_whole(text) and 1 <= int(text) <= _LARGEST_COUNT):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_LARGEST_COUNT}, not {show(text)}")
     return int(text)
 
 
 def memory(text: str) -> int | str:
-    value = int(text) if text.isdecimal() else text
-    try:
-        parse_memory(value)
-    except ConfigError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+    value = int(text) if _is_whole(text) else text
+    check_option(memory=value)
     return value
+
+
+def check_option(**option: object) -> None:
+    """Give a usage message for an option that the engine would refuse, before TensorFlow is loaded."""
+    try:
+        parse_options(**option)
+    except ConfigError as error:
+        cause = str(error).partition(" ")[2]  # argparse names the flag, in place of the option
+        raise argparse.ArgumentTypeError(cause) from error
 
 
 def add_network_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,21 +7,30 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from gradcheckpoint.cli.arguments import count, memory
+from gradcheckpoint.cli.arguments import check_option, count, memory
 from gradcheckpoint.errors import CheckpointError, ConfigError
+from gradcheckpoint.quoting import show
 
 CONFIG_SUFFIXES = (".json", ".py", ".config")
 BATCH, TIME = 8, 200
 
 _SHAPE = re.compile(r"(.+)=((?:[0-9]{1,12}(?:x[0-9]{1,12})*)?)")
 _OPTION = re.compile(r'\b(memory|scopes|keep|shapes)=(?:"(auto)"|(?=([\w\'"])))?')
+_LEADING_OPTION = re.compile(r"^(scopes|keep|shapes): ")
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = _SHAPE.fullmatch(text)
     if not match:
-        raise argparse.ArgumentTypeError(f"must look like ids=8x128, not {text!r}")
-    return match[1], tuple(int(size) for size in match[2].split("x") if size)
+        raise argparse.ArgumentTypeError(f"must look like ids=8x128, not {show(text)}")
+    name, sizes = match[1], tuple(int(size) for size in match[2].split("x") if size)
+    check_option(shapes={name: sizes})
+    return name, sizes
+
+
+def _pattern(text: str) -> str:
+    check_option(scopes=text)
+    return text
 
 
 def add_step_arguments(parser: argparse.ArgumentParser, *, configs: bool, more: str = "") -> None:
@@ -36,7 +45,7 @@ def add_step_arguments(parser: argparse.ArgumentParser, *, configs: bool, more: 
         ("--loss", "NAME", str, "the loss, or a collection of losses (default: from the losses collection)"),
         ("--target", "NAME", str, "a train op, a gradient or a collection of them (default: the train_op collection)"),
         ("--shape", "NAME=8x128", _shape, "the size of an input with unknown dimensions"),
-        ("--scopes", "REGEX", str, "each distinct match at the start of op names is a scope"),
+        ("--scopes", "REGEX", _pattern, "each distinct match at the start of op names is a scope"),
         ("--keep", "NAME", str, "a tensor that is never recomputed, such as a state that will be fed"),
         ("--load-op-library", "PATH", str, "a shared library with your own ops; loading it runs its code"),
     ):
@@ -59,10 +68,13 @@ def as_flags(text: str) -> str:
     """Return a message of the engine with its options spelled as on the command line."""
 
     def flag(match: re.Match[str]) -> str:
-        name = "shape" if match[1] == "shapes" else match[1]
-        return f"--{name}{' ' if match[2] or match[3] else ''}{match[2] or ''}"
+        return f"{_flag(match[1])}{' ' if match[2] or match[3] else ''}{match[2] or ''}"
 
-    return _OPTION.sub(flag, text)
+    return _OPTION.sub(flag, _LEADING_OPTION.sub(lambda match: f"{_flag(match[1])}: ", text))
+
+
+def _flag(option: str) -> str:
+    return "--shape" if option == "shapes" else f"--{option}"
 
 
 @contextlib.contextmanager

@@ -9,31 +9,17 @@ from __future__ import annotations
 import contextlib
 import difflib
 import numbers
-import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.quoting import show
 
 Check = Callable[[Any], Any]
 
 _LARGEST_COUNT = 2**24
 _LARGEST_FLOAT32 = 3.4e38
 _LISTED_CHOICES = 25
-
-
-class _Brief(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxstring = 200
-        self.maxlevel = 2
-
-    def repr_int(self, x: int, level: int) -> str:
-        # Python refuses to print an integer of thousands of digits.
-        return repr(x) if x.bit_length() <= 128 else "a huge integer"
-
-
-show = _Brief().repr
 
 
 @contextlib.contextmanager
