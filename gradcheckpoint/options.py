@@ -16,7 +16,7 @@ from gradcheckpoint.quoting import show
 NAMES = ("memory", "scopes", "shapes", "keep")
 
 _MOST_BYTES = 2**64  # a larger budget means the same, and might not fit in a float
-_MOST_ELEMENTS = 2**48  # far enough below 2**63, where TensorFlow's shapes end, for what follows from an input
+MOST_ELEMENTS = 2**48  # far enough below 2**63, where TensorFlow's shapes end, for what follows from an input
 
 _UNITS = {"": 1, "b": 1}
 _UNITS.update({f"{prefix}b": 1000 ** (power + 1) for power, prefix in enumerate("kmgt")})
@@ -108,6 +108,6 @@ def _parse_shape(name: str, shape: Any) -> tuple[int, ...]:
     dims = shape.as_list() if hasattr(shape, "as_list") and getattr(shape, "rank", None) is not None else shape
     if not isinstance(dims, (list, tuple)) or not all(_is_integer(dim) and 0 <= dim < 2**40 for dim in dims):
         raise ConfigError(f"shapes: {name} must have whole sizes such as (8, 128); got {show(shape)}")
-    if math.prod(int(dim) or 1 for dim in dims) > _MOST_ELEMENTS:
+    if math.prod(int(dim) or 1 for dim in dims) > MOST_ELEMENTS:
         raise ConfigError(f"shapes: {name} is too large: {show(shape)} has over 2**48 elements")
     return tuple(map(int, dims))

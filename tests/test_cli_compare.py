@@ -21,6 +21,7 @@ CONFIG = {
         "output": {"class": "softmax", "from": "ff", "loss": "ce", "dropout": 0.2, "param_dropout": 0.1},
     },
 }
+PLAIN_OUTPUT = {"class": "softmax", "loss": "ce"}
 SMALL = ["--batch", "2", "--time", "6", "--steps", "2"]
 
 
@@ -119,10 +120,17 @@ def test_a_user_error_is_one_line(capsys, arguments, expected):
     assert expected in err
 
 
-def test_a_batch_that_cannot_fit_is_a_user_error(capsys, path):
-    status, _, err = run(capsys, "compare", path, "--batch", "16000000", "--time", "16000000", "--json")
+def test_advice_is_spelled_as_flags(capsys, path):
+    assert re.search(r"\(--memory \d+\)", run(capsys, "compare", path, *SMALL, "--memory", "1")[2])
+    Path(path).write_text(json.dumps({"extern_data": CONFIG["extern_data"], "network": {"output": PLAIN_OUTPUT}}))
+    assert "pass --memory auto" in run(capsys, "compare", path, *SMALL)[2]
+
+
+@pytest.mark.parametrize(("time", "expected"), [("1000000", "out of memory"), ("16000000", "too large for any memory")])
+def test_a_batch_that_cannot_fit_is_a_user_error(capsys, path, time, expected):
+    status, _, err = run(capsys, "compare", path, "--batch", "16000000", "--time", time, "--json")
     assert status == 2
-    assert "out of memory" in err
+    assert expected in err
 
 
 @pytest.mark.parametrize("arguments", [["--debug", "compare", "missing.json"], ["compare", "missing.json", "--debug"]])

@@ -191,6 +191,19 @@ def test_collections_count_only_when_they_are_unambiguous(tmp_path):
     assert "list 2 of them. Candidates: total:0, other:0" in refusal("inspect", path, "--target", "train")
 
 
+def test_the_train_op_is_the_first_candidate(tmp_path):
+    with tf.Graph().as_default() as graph:
+        v1.train.AdamOptimizer().minimize(tf.square(tf.Variable(1.0)), name="step")
+    (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert "Candidates: step," in refusal("inspect", tmp_path / "graph.pb")
+
+
+@pytest.mark.parametrize("name", ["check", "compare"])
+def test_a_report_is_not_taken_for_a_faulty_config(name, expected, tmp_path):
+    (tmp_path / "report.json").write_text(expected.to_json())
+    assert "is a stored report" in refusal(name, tmp_path / "report.json")
+
+
 def test_no_backward_pass(meta, tmp_path):
     setting = Setting()
     with setting.graph():
@@ -207,6 +220,10 @@ BAD_FILES = {
     "headless.pbtxt": (lambda meta, text: text[text.index("node {", 1) :].encode(), "reads 'x', which it lacks"),
     "picture.pb": (lambda meta, text: b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "another format"),
     "weights.meta": (lambda meta, text: meta.with_suffix(".index").read_bytes(), "another format"),
+    "model.ckpt.index": (lambda meta, text: meta.with_suffix(".index").read_bytes(), "checkpoint's weights"),
+    "model.ckpt.data-00000-of-00001": (lambda meta, text: bytes(64), "checkpoint's weights"),
+    "model.keras": (lambda meta, text: b"PK\x03\x04" + bytes(64), "is a Keras file"),
+    "config.json.txt": (lambda meta, text: b'{"network": {}}', "named *.json"),
     "notes.pbtxt": (lambda meta, text: b"item { id: 1 }", "is not a graph"),
     "versions.pbtxt": (lambda meta, text: b"versions { producer: 1 }", "holds no ops"),
     "wide.pbtxt": (lambda meta, text: text.encode("utf-16"), "save it as UTF-8"),
@@ -244,7 +261,10 @@ def test_bad_arguments(meta, tmp_path):
     assert "No such file" in refusal("inspect", tmp_path / "absent.meta")
     assert "not a model folder" in refusal("inspect", tmp_path)
     assert "must look like ids=8x128" in refusal("inspect", meta, "--shape", "x=8,16")
-    assert "does not fit" in refusal("inspect", meta, "--shape", "x=8x17")
+    assert "--shape: x:0 has the shape" in refusal("inspect", meta, "--shape", "x=8x17")
+    assert "--keep: the graph has no" in refusal("inspect", meta, "--keep", "absent")
+    assert "must name a file" in refusal("inspect", meta, "--html", f"{tmp_path}/new/")
+    assert "must name a file" in refusal("rewrite", meta, "--memory", "auto", "-o", f"{tmp_path}/new/")
     assert "--batch is for network configs" in refusal("inspect", meta, "--batch", 4)
     assert "--scopes 'nothing' matches" in refusal("inspect", meta, "--scopes", "nothing")
     assert "cannot load the op library" in refusal("inspect", meta, "--load-op-library", tmp_path / "absent.so")

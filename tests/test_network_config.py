@@ -4,7 +4,9 @@ import copy
 import json
 import sys
 
+import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -114,6 +116,25 @@ def test_false_at_the_top_level_follows_the_scopes():
     assert build({**CONFIG, "gradient_checkpoint": False}).options == {}
 
 
+@pytest.mark.parametrize(
+    ("mistake", "expected"),
+    [
+        (lambda network: network.minimize(tf.compat.v1.train.AdamOptimizer), "takes a v1 optimizer"),
+        (lambda network: network.minimize("adam"), "takes a v1 optimizer"),
+        (lambda network: network.shapes(8, "200"), "'time' must be an integer"),
+        (lambda network: network.random_feed(-1, 5), "'batch' must be from 0"),
+        (lambda network: network.feed(np.ones((2, 3, 4)), training=True), "data must be a dict"),
+        (lambda network: network.feed({}, np.array([3, 3]), training=True), "lengths must be a dict"),
+        (lambda network: network.feed({"data": np.ones(4)}, training=True), "batch x time"),
+        (lambda network: network.feed({"classes": [[1], [1, 2]]}, training=True), "Pad sequences"),
+        (lambda network: build(CONFIG, seed="1"), "seed must be an integer"),
+    ],
+)
+def test_a_wrong_argument_is_named(mistake, expected):
+    with pytest.raises(ConfigError, match=expected):
+        mistake(build(with_layer(LINEAR)))
+
+
 def test_a_cycle_is_listed():
     assert "ff -> output -> ff" in error_of(with_layer({**LINEAR, "from": "output"}))
 
@@ -181,6 +202,7 @@ def test_a_file_means_the_same_as_the_dict(tmp_path, name, text, encoding):
         ("a.json", None, "No such file"),
         ("a.yaml", b"", "ends in .json, .py or .config"),
         ("a.json", b'{\n"network": }', "line 2, at '}'"),
+        ("a.json", b'{"net', "Unterminated string"),
         ("a.json", b"", "the file ends early"),
         ("a.json", b'{"\xe9": 1}', "can't decode"),
         ("a.json", b'{"network": {"a": {}, "a": {}}}', "'a' appears twice"),
@@ -200,6 +222,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, expected):
         (tmp_path / name).write_bytes(content)
     message = error_of(tmp_path / name)
     assert message.startswith(str(tmp_path / name))
+    assert not message.endswith(" at")
     assert expected in message
 
 

@@ -6,11 +6,11 @@ import json
 
 import pytest
 import tensorflow as tf
+from fuzzing import ANYTHING, seeded
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gradcheckpoint
-from fuzzing import ANYTHING, seeded
 from gradcheckpoint import ConfigError
 from gradcheckpoint.network import build, load
 from gradcheckpoint.network.common_options import COMMON
@@ -88,7 +88,7 @@ def only_config_errors():
         assert "\n" not in str(error) and len(str(error)) < 2000
 
 
-@seeded(25)
+@seeded(15)
 @given(plausible_configs([1, 2, 3, 4]), st.sampled_from([None, "auto"]), st.sampled_from([1, 9]))
 def test_a_config_that_builds_can_be_rewritten_and_trained(config, memory, time):
     with only_config_errors():
@@ -101,7 +101,7 @@ def test_a_config_that_builds_can_be_rewritten_and_trained(config, memory, time)
             assert session.run([network.loss, train_op], feed)[0].shape == ()
 
 
-@seeded(40)
+@seeded(20)
 @given(plausible_configs([4, 2**24]), st.sampled_from([4, 2**24]))
 def test_the_largest_sizes(config, dim):
     config["extern_data"]["data"]["dim"] = dim

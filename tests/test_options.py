@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from fuzzing import ANYTHING, seeded
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from fuzzing import ANYTHING, seeded
 from gradcheckpoint import ConfigError, cli
 from gradcheckpoint.options import Memory, parse_memory, parse_options
 from gradcheckpoint.sizes import format_bytes

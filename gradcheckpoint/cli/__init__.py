@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import gradcheckpoint
 from gradcheckpoint import measure
 from gradcheckpoint.cli import check, compare, inspect, rewrite
+from gradcheckpoint.cli.step_arguments import as_flags
 from gradcheckpoint.errors import CheckpointError, CheckpointWarning
 
 COMMANDS = {
@@ -72,7 +73,11 @@ def _quieten() -> None:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     warnings.simplefilter("ignore")
     warnings.simplefilter("default", CheckpointWarning)
-    warnings.showwarning = lambda message, *_, **__: print(f"gradcheckpoint: warning: {message}", file=sys.stderr)
+    warnings.showwarning = _show_warning
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"gradcheckpoint: warning: {as_flags(str(message))}", file=sys.stderr)
 
 
 def _report(error: Exception, *, debug: bool) -> int:

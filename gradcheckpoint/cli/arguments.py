@@ -5,12 +5,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.files import paths
 from gradcheckpoint.options import parse_options
 from gradcheckpoint.quoting import show
+from gradcheckpoint.report import stored
 
 if TYPE_CHECKING:
     from gradcheckpoint.network import Config
@@ -33,6 +37,13 @@ def memory(text: str) -> int | str:
     value = int(text) if _is_whole(text) else text
     check_option(memory=value)
     return value
+
+
+def output_file(text: str) -> Path:
+    # Path would drop the slash, and a file would take the folder's name.
+    if not os.path.basename(text):
+        raise argparse.ArgumentTypeError(f"must name a file, not the folder {show(text)}")
+    return Path(text)
 
 
 def check_option(**option: object) -> None:
@@ -60,7 +71,12 @@ def load_config(path: str, memory: int | str | None) -> Config:
     """Load a config file, with ``--memory`` in place of its own setting."""
     from gradcheckpoint.network import load
 
-    # What a Python config prints must not get into a result.
-    with contextlib.redirect_stdout(sys.stderr):
-        config = load(path)
+    try:
+        # What a Python config prints must not get into a result.
+        with contextlib.redirect_stdout(sys.stderr):
+            config = load(path)
+    except ConfigError:
+        if path.lower().endswith(".json") and os.path.isfile(path) and stored.is_report(paths.read_bytes(Path(path))):
+            raise ConfigError(f"{path} is a stored report, which only `inspect` reads") from None
+        raise
     return config if memory is None else dataclasses.replace(config, memory=memory)

@@ -14,6 +14,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from gradcheckpoint.cli.arguments import add_network_arguments, count, load_config
+from gradcheckpoint.cli.step_arguments import errors_as_flags
 from gradcheckpoint.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{message} ...", file=sys.stderr, flush=True)
 
     config = load_config(arguments.config, arguments.memory)
-    with contextlib.redirect_stdout(sys.stderr):  # Users' layer classes may print.
+    with errors_as_flags(), contextlib.redirect_stdout(sys.stderr):  # Users' layer classes may print.
         result = compare(config, batch=arguments.batch, time=arguments.time, steps=arguments.steps, progress=progress)
     print(_as_json(result) if arguments.json else _as_table(result))
     if result.max_gradient_error > TOLERANCE:

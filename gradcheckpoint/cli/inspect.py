@@ -10,9 +10,9 @@ import dataclasses
 import json
 import sys
 import traceback
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradcheckpoint.cli.arguments import output_file
 from gradcheckpoint.cli.step_arguments import add_step_arguments, as_flags, refuse
 from gradcheckpoint.errors import ConfigError, GradientError
 from gradcheckpoint.files import paths
@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_step_arguments(parser, configs=True, more="; or a report that --json printed")
     parser.add_argument("--json", action="store_true", help="print only JSON")
     view = parser.add_mutually_exclusive_group()
-    view.add_argument("--html", type=Path, metavar="OUT", help="also write an interactive page that works offline")
+    view.add_argument(
+        "--html", type=output_file, metavar="OUT", help="also write an interactive page that works offline"
+    )
     view.add_argument("--op", metavar="NAME", help="show one op of the rewritten graph in place of the report")
 
 

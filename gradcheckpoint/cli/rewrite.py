@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradcheckpoint.cli.arguments import output_file
 from gradcheckpoint.cli.step_arguments import CONFIG_SUFFIXES, add_step_arguments, as_flags
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.files import paths
@@ -23,7 +24,12 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_step_arguments(parser, configs=False)
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="the file to write, in the format of the input"
+        "-o",
+        "--output",
+        type=output_file,
+        required=True,
+        metavar="OUT",
+        help="the file to write, in the format of the input",
     )
 
 

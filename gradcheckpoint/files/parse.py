@@ -23,6 +23,7 @@ _OP_TYPE = re.compile(r"[\w>.\-]+", re.ASCII)
 # In the binary form a tag or a length that is a control character comes within the first few bytes of the first op.
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _FIRST_FIELD = re.compile(r"^[ \t]*(\w+)", re.MULTILINE)
+_WEIGHTS = re.compile(r"\.(index|data-\d+-of-\d+)")
 _FORMATS = "a MetaGraph (.meta), a GraphDef (.pb, .pbtxt) or a model folder"
 
 
@@ -93,6 +94,10 @@ def _from_binary(path: Path, data: bytes) -> Any:
         nodes = getattr(proto, "graph_def", proto).node
         if nodes and all(node.name and _OP_TYPE.fullmatch(node.op) for node in nodes[:100]):
             return proto
+    if _WEIGHTS.fullmatch(path.suffix):
+        raise ConfigError(f"{path} is a part of a checkpoint's weights, which has no graph. Give {_FORMATS}")
+    if path.suffix in (".keras", ".h5"):
+        raise ConfigError(f"{path} is a Keras file, which has no graph. Load it, and use gradcheckpoint.hosts.keras")
     raise ConfigError(f"{path} is cut off, damaged or in another format. Give {_FORMATS}")
 
 
@@ -106,7 +111,11 @@ def _from_text(path: Path, data: bytes) -> Any:
     first = _FIRST_FIELD.search(text)
     kinds = [kind for kind in (_GraphDef, _MetaGraphDef) if first and first[1] in kind.DESCRIPTOR.fields_by_name]
     if not kinds:
-        raise ConfigError(f"{path} is not a graph: it starts with {text.strip()[:30]!r}. Give {_FORMATS}")
+        start = text.strip()[:30]
+        advice = (
+            "A config or a report is read as one only if it is named *.json" if start[:1] == "{" else f"Give {_FORMATS}"
+        )
+        raise ConfigError(f"{path} is not a graph: it starts with {start!r}. {advice}")
     try:
         return text_format.Merge(text, kinds[0]())
     except text_format.ParseError as error:

@@ -94,5 +94,6 @@ def _likely_losses(graph: tf.Graph) -> list[tf.Tensor]:
 def _likely_targets(graph: tf.Graph) -> list[Any]:
     depth, backward = _survey(graph)
     needed = {other for op in depth for other in (*(tensor.op for tensor in op.inputs), *op.control_inputs)}
-    ends = sorted((op for op in depth if op in backward and op not in needed), key=lambda op: -depth[op])
+    ends = [op for op in depth if op in backward and op not in needed]
+    ends.sort(key=lambda op: (kind_of(op.type) is Kind.READ, -depth[op]))  # an assignment leaves an unused read
     return ends[:_CANDIDATES]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,7 @@ from gradcheckpoint.network.layer import build_layer
 from gradcheckpoint.network.losses import summed_loss
 from gradcheckpoint.network.parameters import Parameters, name_scope
 from gradcheckpoint.network.wiring import INPUT_PREFIX, LayerSpec
+from gradcheckpoint.options import MOST_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,9 @@ class Network:
 
     def minimize(self, optimizer: tf.compat.v1.train.Optimizer) -> tf.Operation:
         """A plain training step: the optimizer's update and ``updates``."""
+        if isinstance(optimizer, type) or not hasattr(optimizer, "compute_gradients"):
+            example = "tf.compat.v1.train.AdamOptimizer()"
+            raise ConfigError(f"minimize takes a v1 optimizer, such as {example}, not {values.show(optimizer)}")
         if self.loss is None:
             raise ConfigError("no layer has a 'loss', so there is nothing to train")
         with self.graph.as_default():
@@ -48,6 +54,9 @@ class Network:
 
     def shapes(self, batch: int, time: int) -> dict[tf.Tensor, tuple[int, ...]]:
         """The placeholders' shapes for ``batch`` sequences of ``time`` input frames: the ``shapes`` of a rewrite."""
+        with values.blame("sizes"):
+            sizes = dict.fromkeys(("batch", "time"), values.integer(0))
+            values.check_options({"batch": batch, "time": time}, sizes, required=sizes)
         for path, frames in self.layers.items():
             if frames.time.length(time) < 1:
                 least = max(other.time.shrink for other in self.layers.values()) + 1
@@ -56,20 +65,25 @@ class Network:
         for frames in self.inputs.values():
             shapes[frames.value] = (batch, frames.time.length(time), *frames.value.shape[2:])
             shapes[frames.lengths] = (batch,)
+        if any(math.prod(map(int, shape)) > MOST_ELEMENTS for shape in shapes.values()):
+            raise ConfigError(f"a batch of {batch} sequences of {time} frames is too large for any memory")
         return shapes
 
     def feed(
         self, data: Mapping[str, Any], lengths: Mapping[str, Any] | None = None, *, training: bool
     ) -> dict[tf.Tensor, Any]:
         """A ``feed_dict`` from arrays by key of ``extern_data``. Sequences without ``lengths`` have no padding."""
-        lengths = lengths or {}
+        lengths = {} if lengths is None else lengths
+        for name, given in (("data", data), ("lengths", lengths)):
+            if not isinstance(given, Mapping):
+                raise ConfigError(f"{name} must be a dict by key of 'extern_data', not {values.show(given)}")
         for key in (*data, *lengths):
             if key not in self.inputs:
                 raise ConfigError(f"the network reads no input {key!r}. {values.suggest(key, self.inputs)}")
         feed: dict[tf.Tensor, Any] = {self.training: training}
         for key, array in data.items():
             feed[self.inputs[key].value] = array
-            feed[self.inputs[key].lengths] = lengths[key] if key in lengths else np.full(len(array), np.shape(array)[1])
+            feed[self.inputs[key].lengths] = lengths[key] if key in lengths else _full_lengths(key, array)
         return feed
 
     def random_feed(self, batch: int, time: int, *, seed: int = 0) -> dict[tf.Tensor, Any]:
@@ -84,11 +98,24 @@ class Network:
         return self.feed(data, training=True)
 
 
+def _full_lengths(key: str, array: Any) -> np.ndarray:
+    try:
+        batch, time, *_ = np.shape(array)
+    except ValueError:
+        raise ConfigError(
+            f"data[{key!r}] must be one array that starts with batch x time. Pad sequences that differ in length, "
+            "and give their lengths"
+        ) from None
+    return np.full(batch, time)
+
+
 def build(source: Source, *, scopes: bool = True, seed: int | None = None) -> Network:
     """Build a config, or whatever ``load`` takes, in a new graph whose seed is ``seed``.
 
     With ``scopes=False`` the graph is the one that would be built without gradcheckpoint.
     """
+    if seed is not None and not isinstance(seed, numbers.Real):
+        raise ConfigError(f"seed must be an integer or None, not {values.show(seed)}")
     config = load(source)
     with tf.Graph().as_default() as graph:
         tf.compat.v1.set_random_seed(seed)

@@ -18,7 +18,8 @@ def read_json(path: Path) -> Any:
     except json.JSONDecodeError as error:
         found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         place = f"line {error.lineno}, at {found!r}" if error.pos < len(error.doc) else "the file ends early"
-        raise ValueError(f"not valid JSON ({place}): {error.msg}") from error
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")  # json goes on with a position
+        raise ValueError(f"not valid JSON ({place}): {cause}") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"not UTF-8: {error}") from error
     except RecursionError:
