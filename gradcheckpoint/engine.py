@@ -104,7 +104,14 @@ def analyze_request(request: Request) -> Analysis:
                 options = replace(options, shapes=inside.shapes(), keep=())
             request = Request(inside.losses, inside.targets, options, only_keep=request.only_keep)
             view = _read(request)
-        best, effort = _analyze_view(request, view, Effort.ALL, tick)
+        try:
+            best, effort = _analyze_view(request, view, Effort.ALL, tick)
+        except BudgetError:
+            if not loops_in(view):
+                raise
+            best = None
+        if best is None:  # the loops stopped at the budget, but what lies outside them needs more room than it seemed
+            best, effort = _analyze_view(request, _read(request), Effort.ALL, tick, exhausts=True)
         # A budget may be cheaper to meet outside the loops.
         has_budget = request.options.memory is not None and request.options.memory.goal is None
         for less in list(Effort)[: effort * has_budget]:
@@ -123,9 +130,17 @@ def _read(request: Request) -> View:
 
 
 def _analyze_view(
-    request: Request, view: View, most: Effort, tick: Callable[[], object], must_fit: bool = False
+    request: Request,
+    view: View,
+    most: Effort,
+    tick: Callable[[], object],
+    must_fit: bool = False,
+    exhausts: bool = False,
 ) -> tuple[Analysis, Effort]:
-    """Return the analysis in which loops recompute at most ``most``, and how much they do."""
+    """Return the analysis in which loops recompute at most ``most``, and how much they do.
+
+    They stop when a budget seems met, unless ``exhausts`` is true.
+    """
     graph, options = request.losses[0].graph, request.options
     tick()
     conditions, in_loops = _classify(view, request)
@@ -145,8 +160,8 @@ def _analyze_view(
     after, plan, loops, effort = before, None, [], Effort.SCOPES
     if in_loops:
         planner = _loop_planner(request, view, in_loops)
-        if wants_more:
-            planner.shrink(most, budget)
+        if wants_more or exhausts:
+            planner.shrink(most, None if exhausts else budget)
         if must_fit and planner.stacked_bytes() > (budget or 0):
             raise BudgetError("the stacks alone exceed the budget")
         loops, effort = planner.finish(options.memory is not None), planner.effort

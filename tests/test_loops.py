@@ -15,6 +15,8 @@ from gradcheckpoint.edit import loop_copies
 from gradcheckpoint.plan.cut import cheapest_cover
 from tests import support
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
+from tools import promises
+from tools.random_graphs import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:`(tf.nn.rnn_cell|layer.add_variable)")
 flows = settings(functional=BOTH, memory=(None,))
@@ -374,6 +376,12 @@ def test_a_budget_that_is_cheaper_to_meet_outside_leaves_the_loop_alone(setting)
         report = gradcheckpoint.analyze(loss, tf.gradients(loss, model.variables), memory="45%", shapes={"x": (16, 64)})
     assert report.recomputed
     assert not in_loop(report.recomputed)
+
+
+def test_the_least_budget_is_met_though_a_scope_raises_the_peak():
+    steps = (("sequence", 4, (("concat", 1),)), ("add", 1), ("scope", 4, (("concat", 2),)))
+    recipe = Recipe(steps, flavour="functional")
+    promises.check_mode(recipe, "budget", promises.twin_of(recipe))
 
 
 @flows

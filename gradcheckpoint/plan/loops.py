@@ -103,10 +103,15 @@ class LoopPlanner:
                 if self._bytes(outermost) < nbytes:
                     gains.append((self._cost(loop) / (nbytes - self._bytes(outermost)), len(gains), loop))
                 self._set(loop, before)
-            for _, _, loop in sorted(gains):
-                if budget is not None and self._peak() <= _AIM * budget:
-                    return
-                self._set(loop, effort)
+            loops, efforts = [loop for _, _, loop in sorted(gains)], dict(self._efforts)
+            low, high = 0, len(loops) + 1  # bounds on the fewest loops that suffice; one more than there are if none do
+            while budget is not None and low < high:
+                middle = (low + high) // 2
+                self._set_all({**efforts, **dict.fromkeys(loops[:middle], effort)})
+                low, high = (low, middle) if self._peak() <= _AIM * budget else (middle + 1, high)
+            self._set_all({**efforts, **dict.fromkeys(loops[:high], effort)})
+            if high <= len(loops):
+                return
 
     def finish(self, is_planned: bool) -> list[LoopPlan]:
         """Return the plans, give each stack its reason, and keep what the backward loops read from outside."""
@@ -172,6 +177,11 @@ class LoopPlanner:
     def _peak(self) -> int:
         buffers.find_buffers(self._view)
         return Timeline(Schedule.of(order.eager_order(self._view), self._view.fetches)).peak
+
+    def _set_all(self, efforts: Mapping[Loop, Effort]) -> None:
+        for loop, effort in efforts.items():
+            if self._efforts[loop] is not effort:
+                self._set(loop, effort)
 
     def _set(self, loop: Loop, effort: Effort) -> None:
         if (loop, effort) not in self._known:
