@@ -10,6 +10,7 @@ from support import assert_close, data, mean_square
 
 import gradcheckpoint
 from gradcheckpoint import measure
+from gradcheckpoint.graph import walk
 
 pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")
 both_compilers = pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
@@ -185,6 +186,21 @@ def test_a_lookup_is_not_repeated_after_its_table_changes(xla, update):
         return lambda ids: step(ids, None), [*weights, table]
 
     compare(build, [(np.arange(ROWS) % 10,)] * 3, memory=None, jit_compile=xla)
+
+
+def test_a_callers_update_waits_for_every_lookup():
+    table, kernel = tf.Variable(data(10, WIDTH)), tf.Variable(data(WIDTH, WIDTH))
+
+    @gradcheckpoint.function(memory=None)
+    def step(ids):
+        with tf.GradientTape() as tape, gradcheckpoint.scope():
+            loss = mean_square(tf.tanh(tf.sin(tf.gather(table, ids)) @ kernel))
+        return tape.gradient(loss, kernel)
+
+    graph = step.get_concrete_function(tf.range(ROWS) % 10).graph
+    assert step.report.recomputed
+    lookups = {op for op in graph.get_operations() if op.type == "ResourceGather"}
+    assert lookups and lookups <= walk.ancestors(graph.control_outputs).keys()
 
 
 @both_compilers

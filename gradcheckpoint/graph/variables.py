@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private, walk
+from gradcheckpoint.graph import walk
 from gradcheckpoint.graph.facts import PASSES_ON, SLICES, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 
@@ -43,12 +43,10 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
     unpaired = []
     for variable, nodes in watchers.items():
         reason = None
-        if variable.kind is not Kind.VARIABLE and not view.closed:
+        if view.closed:  # an update in the caller waits for the reads that TensorFlow traced, and not for copies
+            reason = "reads a variable that the function's caller may update"
+        elif variable.kind is not Kind.VARIABLE or variable.op.graph.building_function:
             reason = "reads a variable whose updates cannot be found"
-        elif variable.op.graph.building_function and not view.closed:
-            reason = "reads a variable inside a function that is still being traced"
-        elif view.closed and (variable.kind is not Kind.FEED or private.takes_handles(variable.op.graph)):
-            reason = "reads a variable that may be updated through another handle"
         updates = []
         for op in _writers(variable.op) if reason is None else ():
             phase = phases.of(op)
@@ -58,7 +56,7 @@ def watch_variables(view: View, gradients: Mapping[tf.Operation, Sequence[tf.Ope
             elif phase:
                 reason = f"reads {variable.name}, which {op.name} may change during the step"
         updates += (gradients or {}).get(variable.op, ())
-        if reason is None and not updates and view.fetches and not view.closed:
+        if reason is None and not updates and view.fetches:
             # A second optimizer or a moving average may yet update it. Hold it or the results, whichever is smaller.
             results = sum(tensor.nbytes for node in nodes for tensor in node.outputs)
             if variable.type == "VarHandleOp" or (gradients is not None and results <= variable.outputs[0].nbytes):
