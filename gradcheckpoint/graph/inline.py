@@ -130,7 +130,8 @@ class Inliner:
         caller = place.caller
         given = {tensor.op: argument for tensor, argument in zip(body.graph.inputs, arguments)}
         made: dict[tf.Operation, tuple[list[Tensor], Node]] = {}
-        start = [place.branch.pivot.node] if place.outer and place.branch else list(caller.controls)
+        # An op without inputs must die with its branch, even if it lies in a call that the branch makes.
+        start = [*(() if place.outer else caller.controls), *([place.branch.pivot.node] if place.branch else ())]
 
         def value(tensor: tf.Tensor) -> Tensor:
             op = tensor.op

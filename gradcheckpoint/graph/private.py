@@ -78,6 +78,14 @@ def gradient_function(op: tf.Operation) -> Any:
     return ops.get_gradient_function(op)
 
 
+def registered_gradient(name: str) -> Any:
+    return ops.gradient_registry.lookup(name)
+
+
+def set_gradient_function(op: tf.Operation, function: Callable[..., Any]) -> None:
+    op._gradient_function = function
+
+
 def context_of(op: tf.Operation) -> Any:
     return op._get_control_flow_context()
 
@@ -190,11 +198,6 @@ def enclosing_graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
     while isinstance(graph, tf.__internal__.FuncGraph):
         yield graph
         graph = graph.outer_graph
-
-
-def takes_handles(graph: tf.Graph) -> bool:
-    """Return whether a function is passed a variable, which may then be known under two handles."""
-    return any(len(function._resource_tensor_inputs) for function in enclosing_graphs(graph))
 
 
 def drop_ops(function: Any, dropped: Mapping[tf.Operation, tf.Operation]) -> None:
