@@ -239,11 +239,10 @@ def split_sums(view: View, order: list[Node], notable: int) -> list[Node]:
         for term in terms:
             partial = synthetic("AddV2", "partial", [total, term], node, node.outputs)
             # A forward term is there long before it is wanted.
-            anchor = order[position[node] - 1] if term.node.forward else term.node
-            if position[anchor] < position.get(total.node, -1):
-                anchor = order[position[total.node]]
-            total = changes.add(partial, anchor)
-            position[partial] = position[anchor]
+            position[partial] = max(
+                position[node] - 1 if term.node.forward else position[term.node], position[total.node]
+            )
+            total = changes.add(partial, order[position[partial]])
         before = order[position[node] - 1]
         if node in goals or node.controls or node.type != "AddN":
             # A target keeps its op, and an op keeps its number of inputs.
