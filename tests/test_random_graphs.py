@@ -2,7 +2,6 @@
 
 import hypothesis
 import pytest
-from hypothesis import strategies as st
 
 from gradcheckpoint.edit import copier
 from tools import promises, random_graphs
@@ -23,16 +22,15 @@ def test_random_graphs_keep_the_promises():
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(random_graphs.recipes, st.sampled_from(promises.MODES))
-    def check(recipe, mode):
+    @hypothesis.given(random_graphs.recipes)
+    def check(recipe):
         try:
-            twin = twin_of(recipe)
+            recomputes.append(promises.check(recipe))
         except promises.UnsupportedError:
             hypothesis.reject()
-        recomputes.append(check_mode(recipe, mode, twin))
 
     check()
-    assert sum(recomputes) >= 5
+    assert sum(recomputes) >= 20
 
 
 def test_a_wrong_copy_is_noticed(monkeypatch):
@@ -50,6 +48,10 @@ def test_a_wrong_copy_is_noticed(monkeypatch):
 
 
 FOUND = {
+    "a wide sum may be a term of another": (
+        Recipe((("shift", 3), ("scope", 5, (("gelu", 3),))), "switch", "second_order"),
+        "scopes",
+    ),
     "a loop may drop every stack that its cond pushes": (
         Recipe((("loop", 5, (("fused", 0), ("cond", 0, (("dense", 0),)))), ("dense", 0), ("embed", 1)), "reference"),
         "auto",
@@ -89,4 +91,6 @@ FOUND = {
 @pytest.mark.parametrize("name", FOUND)
 def test_a_fault_stays_mended(name):
     recipe, mode = FOUND[name]
-    check_mode(recipe, mode, twin_of(recipe))
+    twin = twin_of(recipe)
+    for loaded in (False, True):
+        check_mode(recipe, mode, twin, loaded)

@@ -1,6 +1,6 @@
 """Check the rewrite's promises on random training graphs, and print a minimal recipe for each failure.
 
-To see a failure's traceback, pass its recipe to ``promises.check``.
+To see a failure's traceback, pass its recipe and mode to ``promises.check_mode``.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ import hypothesis
 from tools import promises, random_graphs
 from tools.random_graphs import Recipe
 
-_MOST_SHRINKS = 60
+_MOST_SHRINKS = 30
 _PATIENCE = 600  # seconds for one graph, after which its process has crashed or hangs
 
 
@@ -57,7 +57,7 @@ def _simpler(recipe: Recipe) -> Iterator[Recipe]:
             yield dataclasses.replace(recipe, **{field.name: field.default})
 
 
-def shrink(recipe: Recipe, mode: str, error: Exception) -> tuple[Recipe, Exception]:
+def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[Recipe, Exception]:
     """Drop steps for as long as the same type of error remains."""
     candidates = _simpler(recipe)
     for _ in range(_MOST_SHRINKS):
@@ -65,7 +65,7 @@ def shrink(recipe: Recipe, mode: str, error: Exception) -> tuple[Recipe, Excepti
         if candidate is None:
             break
         try:
-            promises.check_mode(candidate, mode, promises.twin_of(candidate))
+            promises.check_mode(candidate, mode, promises.twin_of(candidate), loaded)
         except Exception as other:
             if type(other) is type(error):
                 recipe, error, candidates = candidate, other, _simpler(candidate)
@@ -79,13 +79,13 @@ def examine(recipe: Recipe) -> collections.Counter[str]:
     except promises.UnsupportedError:
         return collections.Counter(unsupported=1)
     tally = collections.Counter(graphs=1)
-    for mode in promises.MODES:
+    for mode, loaded in promises.trials(recipe):
         try:
-            tally["recomputing"] += promises.check_mode(recipe, mode, twin)
+            tally["recomputing"] += promises.check_mode(recipe, mode, twin, loaded)
         except Exception as error:
-            smallest, cause = shrink(recipe, mode, error)
+            smallest, cause = shrink(recipe, mode, loaded, error)
             message = f"{type(cause).__name__}: {str(cause)[:400]}"
-            print(f"FAILED in mode {mode}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
+            print(f"FAILED in mode {mode}, {loaded=}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
             tally["failed"] = 1
             break
     return tally
@@ -93,6 +93,7 @@ def examine(recipe: Recipe) -> collections.Counter[str]:
 
 def _freeze() -> None:
     gc.freeze()  # or every full collection walks through all of TensorFlow's modules
+    gc.set_threshold(20_000)
 
 
 def main() -> int:

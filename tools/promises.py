@@ -1,7 +1,8 @@
 """The promises that the rewrite of a random graph must keep.
 
-``check(recipe)`` builds the graph once with plain gradients, the twin, and once more for each mode. All of them run the
-same fetches in the same order, so that seeded draws line up.
+The *twin* is the graph with plain gradients. Each mode is held against it, on a graph that is built anew or, which is
+quicker and is what the commands do, loaded from the twin's ``GraphDef``. All of them run the same fetches in the same
+order, so that seeded draws line up.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
+import zlib
 
 import numpy as np
 import tensorflow as tf
@@ -19,10 +21,40 @@ from tools.random_graphs import ROWS, WIDTH, Model, Recipe, flatten
 v1 = tf.compat.v1
 MODES = ("scopes", "auto", "min", "budget")
 BUDGET_SHARE = 70
+_REWRITES = ("rewrite", "rewrite_twice", "train")
 
 
 class UnsupportedError(Exception):
     """TensorFlow itself cannot differentiate or run the graph."""
+
+
+@dataclasses.dataclass
+class Step:
+    """A training step, by names. A gradient is a list of them: none, one, or three if it is sparse."""
+
+    graph: tf.Graph
+    model: Model
+    loss: str | None  # None if it lies inside a function
+    gradients: list[list[str]]
+    train: list[str]
+    initializer: str
+    reports: list = dataclasses.field(default_factory=list)
+    limit: int | None = None  # the budget that took the place of one that could not be met
+
+    @property
+    def present(self) -> list[list[str]]:
+        return [names for names in self.gradients if names]
+
+
+@dataclasses.dataclass
+class Twin:
+    """The plain step, and what it gives."""
+
+    step: Step
+    graph_def: v1.GraphDef
+    values: dict
+    effects: dict
+    passed: set[bytes]  # two modes may give the very same graph, which is run only once
 
 
 @contextlib.contextmanager
@@ -33,171 +65,182 @@ def _graph(recipe: Recipe):
     before = v1.control_flow_v2_enabled()
     set_functional(recipe.flavour == "functional")
     try:
-        with tf.Graph().as_default(), warnings.catch_warnings():
+        with tf.Graph().as_default() as graph, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             v1.set_random_seed(7)
-            yield
+            yield graph
     finally:
         set_functional(before)
 
 
-def _within_reach(rewrite, options: dict, limits: list):
-    """Return ``rewrite(options)``. A budget that cannot be met gives way, on the same graph, to the least that can."""
-    try:
-        return rewrite(options)
-    except gradcheckpoint.BudgetError as error:
-        limits.append(error.minimum)
-        return rewrite({**options, "memory": error.minimum})
+def _is_traced(recipe: Recipe) -> bool:
+    return recipe.entry == "function" and recipe.flavour != "reference"
 
 
-def _differentiate(model: Model, options: dict | None, limits: list) -> tuple[list, list, list]:
-    """Return the gradients, the train op if there is one, and the reports. Without options all is plain."""
+def _differentiate(model: Model) -> tuple[tf.Tensor | None, list, list]:
+    """Return the loss, the gradients, and the train op if there is one."""
     entry, weights = model.recipe.entry, model.weights
-    optimizer = v1.train.MomentumOptimizer(0.1, 0.5)
-    if entry in ("rewrite", "rewrite_twice", "train"):
-        loss = model.loss()
-        grads = tf.gradients(loss, weights, gate_gradients=entry == "train")
-        train = [optimizer.apply_gradients(zip(grads, weights))] if entry == "train" else []
-        if options is None:
-            return grads, train, []
-        report = _within_reach(lambda chosen: gradcheckpoint.rewrite(loss, train or grads, **chosen), options, limits)
-        if entry == "rewrite_twice":
-            gradcheckpoint.rewrite(loss, grads, **{**options, "memory": "auto"})
-        return grads, train, [report]
-
-    def step():
-        loss = model.loss()
-        if entry == "second_order":
-            loss += tf.reduce_sum(tf.square(tf.gradients(loss, model.kernels[0])[0]))
-        return tf.gradients(loss, weights)
-
-    with contextlib.nullcontext([]) if options is None else gradcheckpoint.installed(**options) as reports:
-        if entry == "minimize":
-            pairs = optimizer.compute_gradients(model.loss(), weights, colocate_gradients_with_ops=True)
-            return [gradient for gradient, _ in pairs], [optimizer.apply_gradients(pairs)], reports
-        if entry != "later_update":
-            is_traced = entry == "function" and model.recipe.flavour != "reference"
-            return (tf.function(step, autograph=False) if is_traced else step)(), [], reports
-        loss = model.loss()
-        grads = tf.gradients(loss, weights, gate_gradients=True)
-    # These come after the rewrite, and wait for no more than the plain gradients need.
-    with tf.control_dependencies([loss]):
-        updates = [value.assign_add(tf.ones(value.shape)) for value in model.frozen]
-    return grads, [tf.group(optimizer.apply_gradients(zip(grads, weights)), *updates)], reports
+    if _is_traced(model.recipe):
+        return None, tf.function(lambda: tf.gradients(model.loss(), weights), autograph=False)(), []
+    loss, optimizer = model.loss(), v1.train.MomentumOptimizer(0.1, 0.5)
+    if entry == "second_order":
+        loss += tf.reduce_sum(tf.square(tf.gradients(loss, model.kernels[0])[0]))
+    if entry == "minimize":
+        grads = [
+            gradient for gradient, _ in optimizer.compute_gradients(loss, weights, colocate_gradients_with_ops=True)
+        ]
+    else:
+        grads = tf.gradients(loss, weights, gate_gradients=entry in ("train", "later_update"))
+    if entry not in ("minimize", "train", "later_update"):
+        return loss, grads, []
+    train = [optimizer.apply_gradients(zip(grads, weights))]
+    if entry == "later_update":  # these wait for no more than the plain gradients need
+        with tf.control_dependencies([loss]):
+            train += [value.assign_add(tf.ones(value.shape)).op for value in model.frozen]
+    return loss, grads, train
 
 
-def _feeds_needed(target) -> set[str]:
-    ops = [target if isinstance(target, tf.Operation) else target.op]
-    seen = set(ops)
-    for op in ops:
-        fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
-        seen |= fresh
-        ops += fresh
-    return {op.name for op in ops if op.type == "Placeholder"}
+def _build(recipe: Recipe, options: dict | None = None) -> Step:
+    """Build the step, with plain gradients, or else under ``installed(**options)``."""
+    with _graph(recipe) as graph:
+        model = Model(recipe)
+        with contextlib.nullcontext([]) if options is None else gradcheckpoint.installed(**options) as reports:
+            loss, grads, train = _differentiate(model)
+        parts = [(g.values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else (g,) for g in grads]
+        names = [[tensor.name for tensor in tensors if tensor is not None] for tensors in parts]
+        loss_name, initializer = getattr(loss, "name", None), v1.global_variables_initializer().name
+        return Step(graph, model, loss_name, names, [op.name for op in train], initializer, reports)
 
 
-def _dense(value) -> np.ndarray:
-    if not hasattr(value, "indices"):
-        return np.asarray(value, np.float64)
-    result = np.zeros(value.dense_shape)
-    np.add.at(result, value.indices, value.values)
+def _load(twin: Twin) -> Step:
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(twin.graph_def, name="")
+    return dataclasses.replace(twin.step, graph=graph)
+
+
+def _rewrite(step: Step, options: dict) -> Step:
+    """A budget that cannot be met gives way, on the same graph, to the least that can."""
+    with step.graph.as_default(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            step.reports = [gradcheckpoint.rewrite(step.loss, step.train or step.present, **options)]
+        except gradcheckpoint.BudgetError as error:
+            step.limit, options = error.minimum, {**options, "memory": error.minimum}
+            step.reports = [gradcheckpoint.rewrite(step.loss, step.train or step.present, **options)]
+        if step.model.recipe.entry == "rewrite_twice":
+            gradcheckpoint.rewrite(step.loss, step.present, **{**options, "memory": "auto"})
+    return step
+
+
+def _rewritten(recipe: Recipe, options: dict, twin: Twin, loaded: bool) -> Step:
+    if loaded or recipe.entry in _REWRITES:
+        return _rewrite(_load(twin) if loaded else _build(recipe), options)
+    try:
+        return _build(recipe, options)
+    except gradcheckpoint.BudgetError as error:
+        if recipe.entry == "second_order" or _is_traced(recipe):  # two rewrites, or sizes that cannot be named
+            return dataclasses.replace(_build(recipe, {"memory": "200%"}), reports=[])
+        return dataclasses.replace(_build(recipe, {**options, "memory": error.minimum}), limit=error.minimum)
+
+
+def _in_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool) -> Step:
+    options: dict = {"memory": {"scopes": None, "budget": f"{BUDGET_SHARE}%"}.get(mode, mode)}
+    if mode == "budget" and recipe.unknown_rows and not _is_traced(recipe):
+        options["shapes"] = {"x": (ROWS, WIDTH), "extra": (ROWS, WIDTH), "ids": (ROWS,)}
+    if mode == "scopes" and any(step[0] == "named" for step in recipe.steps):
+        try:
+            return _rewritten(recipe, {"scopes": r"block(_\d+)?/"}, twin, loaded)
+        except gradcheckpoint.ConfigError as error:
+            if "match" not in str(error):  # else the block made no op of its own
+                raise
+    return _rewritten(recipe, options, twin, loaded)
+
+
+def _feeds_needed(step: Step) -> list[set[str]]:
+    """Return the placeholders that each gradient and each train op depends on."""
+    needs = []
+    for name in (*(names[0] for names in step.present), *step.train):
+        ops = [step.graph.get_operation_by_name(name.partition(":")[0])]
+        seen = set(ops)
+        for op in ops:
+            fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
+            seen |= fresh
+            ops += fresh
+        needs.append({op.name for op in ops if op.type == "Placeholder"})
+    return needs
+
+
+def _dense(values: np.ndarray, indices: np.ndarray | None = None, shape: np.ndarray | None = None) -> np.ndarray:
+    if indices is None:
+        return np.asarray(values, np.float64)
+    result = np.zeros(shape)
+    np.add.at(result, indices, values)
     return result
 
 
-@dataclasses.dataclass
-class Outcome:
-    """All that a user could see of a graph, keyed by what was fetched."""
-
-    types: list
-    needs: list
-    values: dict
-    effects: dict
-    reports: list
-    limits: list  # the budgets that took the place of one that could not be met
-    known: dict  # the values and effects of each graph that has been run
-
-
-def observe(recipe: Recipe, options: dict | None, known: dict) -> Outcome:
-    """Build the graph, and run all gradients or the train op, and then one gradient alone.
-
-    Two modes may give the very same graph. It is run only once.
-    """
+def _run(step: Step) -> tuple[dict, dict]:
+    """Run all gradients or the train op, and then one gradient alone. Return the values and the side effects."""
     config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True, operation_timeout_in_ms=30_000)
-    with _graph(recipe):
-        model, limits = Model(recipe), []
-        grads, train, reports = _differentiate(model, options, limits)
-        present = [gradient for gradient in grads if gradient is not None]
-        needs = [_feeds_needed(target) for target in present + train]
-        key = v1.get_default_graph().as_graph_def().SerializeToString(deterministic=True)
-        outcome = Outcome([type(g) for g in grads], needs, *known.setdefault(key, ({}, {})), reports, limits, known)
-        if len(outcome.values) == 2:
-            return outcome
-        initializer = v1.global_variables_initializer()
-        with v1.Session(config=config) as session:
-            for name, fetches in {"the step": train or present, "one gradient": present[-1:]}.items():
-                model.python_calls.clear()
-                session.run(initializer)
-                results = [value for feed in model.feeds() for value in session.run(fetches, feed)]
-                counts, variables = session.run([model.counters, [*model.weights, *model.states, *model.frozen]])
-                outcome.values[name] = [_dense(value) for value in results + variables if value is not None]
-                outcome.effects[name] = counts, len(model.python_calls)
-    return outcome
+    model, values, effects = step.model, {}, {}
+    feeds = [{tensor.name: value for tensor, value in feed.items()} for feed in model.feeds()]
+    variables = [*model.weights, *model.states, *model.frozen] if step.train else model.states
+    reads = [[model.x.graph.as_graph_element(value).name for value in group] for group in (model.counters, variables)]
+    runs = {"the step": ([] if step.train else step.present, step.train), "one gradient": (step.present[-1:], [])}
+    # Whether the draws of a call go on from one fetch to the next depends on whether TensorFlow inlines it.
+    starts_anew = "call" in flatten(model.recipe.steps) or _is_traced(model.recipe)
+    with contextlib.ExitStack() as stack:
+        for name, fetches in runs.items():
+            if starts_anew or not values:
+                session = stack.enter_context(v1.Session(graph=step.graph, config=config))
+            model.python_calls.clear()
+            session.run(step.initializer)
+            results = [_dense(*parts) for feed in feeds for parts in session.run(fetches, feed)[0]]
+            counts, state = session.run(reads)
+            values[name], effects[name] = [*results, *map(_dense, state)], (counts, len(model.python_calls))
+    return values, effects
 
 
-def _observe_mode(recipe: Recipe, mode: str, twin: Outcome) -> Outcome:
-    options: dict = {"memory": mode} if mode in ("auto", "min") else {}
-    if mode == "scopes" and any(step[0] == "named" for step in recipe.steps):
-        options["scopes"] = r"block(_\d+)?/"
-    if mode != "budget":
-        try:
-            return observe(recipe, options, twin.known)
-        except gradcheckpoint.ConfigError as error:
-            if "scopes" not in options or "match" not in str(error):
-                raise
-            return observe(recipe, {}, twin.known)  # the block made no op of its own
-    if recipe.unknown_rows and recipe.entry != "function":
-        options["shapes"] = {"x": (ROWS, WIDTH), "extra": (ROWS, WIDTH), "ids": (ROWS,)}
+def twin_of(recipe: Recipe) -> Twin:
     try:
-        outcome = observe(recipe, {**options, "memory": f"{BUDGET_SHARE}%"}, twin.known)
-    except gradcheckpoint.BudgetError as error:
-        if recipe.entry in ("rewrite", "rewrite_twice", "train"):
-            raise
-        if recipe.entry in ("second_order", "function"):  # two rewrites, or sizes that cannot be named
-            return observe(recipe, {"memory": "200%"}, twin.known)
-        outcome = observe(recipe, {**options, "memory": error.minimum}, twin.known)
-        outcome.limits.append(error.minimum)
-    for report in outcome.reports:
-        limit = outcome.limits[-1] if outcome.limits else report.peak_before * BUDGET_SHARE / 100
-        assert report.peak_after <= limit, f"the predicted peak {report.peak_after} exceeds the budget {limit}"
-    return outcome
-
-
-def twin_of(recipe: Recipe) -> Outcome:
-    try:
-        twin = observe(recipe, None, {})
+        step = _build(recipe)
+        values, effects = _run(step)
     except Exception as error:
         raise UnsupportedError(f"{type(error).__name__}: {error}") from error
-    if not all(np.isfinite(value).all() for values in twin.values.values() for value in values):
-        raise UnsupportedError("the plain gradients are not finite")
-    return twin
+    if not step.present or not all(np.isfinite(value).all() for group in values.values() for value in group):
+        raise UnsupportedError("the plain gradients are missing or not finite")
+    return Twin(step, step.graph.as_graph_def(add_shapes=True), values, effects, set())
 
 
-def check_mode(recipe: Recipe, mode: str, twin: Outcome) -> bool:
+def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> bool:
     """Raise if the rewrite breaks a promise. Return whether it recomputes anything."""
-    ours = _observe_mode(recipe, mode, twin)
-    assert ours.types == twin.types, f"gradients of types {ours.types}, not {twin.types}"
-    for mine, plain in zip(ours.needs, twin.needs):
-        assert mine <= plain, f"a fetch needs the new feeds {mine - plain}"
-    assert ours.effects == twin.effects, f"side effects ran {ours.effects} times, not {twin.effects}"
-    tolerance = 2e-2 if "half" in flatten(recipe.steps) else 5e-4
-    for name, values in twin.values.items():
-        for index, (mine, plain) in enumerate(zip(ours.values[name], values)):
-            error = np.abs(mine - plain).max()
-            assert error <= tolerance * (np.abs(plain).max() + 1e-3), f"value {index} of {name} is off by {error:.3g}"
-    return any(report.recomputed for report in ours.reports)
+    step = _in_mode(recipe, mode, twin, loaded and not _is_traced(recipe))
+    for report in step.reports if mode == "budget" else ():
+        limit = step.limit or report.peak_before * BUDGET_SHARE / 100
+        assert report.peak_after <= limit, f"the predicted peak {report.peak_after} exceeds the budget {limit}"
+    kinds, plain_kinds = ([len(names) for names in each.gradients] for each in (step, twin.step))
+    assert kinds == plain_kinds, f"gradients of {kinds} tensors, not {plain_kinds}"
+    key = step.graph.as_graph_def().SerializeToString(deterministic=True)
+    if key not in twin.passed:
+        for mine, plain in zip(_feeds_needed(step), _feeds_needed(twin.step)):
+            assert mine <= plain, f"a fetch needs the new feeds {mine - plain}"
+        values, effects = _run(step)
+        assert effects == twin.effects, f"side effects ran {effects} times, not {twin.effects}"
+        tolerance = 2e-2 if "half" in flatten(recipe.steps) else 5e-4
+        for name, group in twin.values.items():
+            for index, (mine, plain) in enumerate(zip(values[name], group)):
+                error, scale = np.abs(mine - plain).max(), np.abs(plain).max() + 1e-3
+                assert error <= tolerance * scale, f"value {index} of {name} is off by {error / scale:.3g} of its size"
+        twin.passed.add(key)
+    return any(report.recomputed for report in step.reports)
+
+
+def trials(recipe: Recipe) -> list[tuple[str, bool]]:
+    """Return each mode, and whether its graph is loaded. Which mode builds it anew varies with the recipe."""
+    anew = MODES[zlib.crc32(repr(recipe).encode()) % len(MODES)]
+    return [(mode, mode != anew) for mode in MODES]
 
 
 def check(recipe: Recipe) -> int:
     """Check every mode, and return how many of them recompute anything."""
     twin = twin_of(recipe)
-    return sum(check_mode(recipe, mode, twin) for mode in MODES)
+    return sum(check_mode(recipe, mode, twin, loaded) for mode, loaded in trials(recipe))

@@ -17,8 +17,8 @@ ROWS, WIDTH, WORDS, KERNELS = 260, 4, 6, 3  # with so many rows, a mask is large
 OPS = """dense dense fused tanh gelu relu add multiply concat reshape softmax norm maximum top_k stop custom
     dropout dropout noise noise count state state python embed embed half double feed
     select pool batch_norm slice power product shift memory""".split()  # noqa: SIM905
-BLOCKS = """scope scope scope scope scope_keeping_draws exclude named
-    cond cond case loop loop sequence call device""".split()  # noqa: SIM905
+BLOCKS = """scope scope scope scope scope scope scope scope scope_keeping_draws exclude exclude named named device
+    cond cond cond case loop loop sequence call device""".split()  # noqa: SIM905
 LOOPS = {"loop", "sequence"}
 FLAVOURS = ("switch", "reference", "functional")  # the kind of control flow and of variable
 ENTRIES = ("gradients", "rewrite", "rewrite_twice", "train", "minimize", "later_update", "second_order", "function")
@@ -51,8 +51,9 @@ def _is_quick(steps: tuple) -> bool:
 
 
 def _has_gradient(recipe: Recipe) -> bool:
-    """TensorFlow has no second gradient of a Switch/Merge loop."""
-    return recipe.entry != "second_order" or recipe.flavour == "functional" or LOOPS.isdisjoint(flatten(recipe.steps))
+    """TensorFlow has no second gradient of a Switch/Merge loop, and that of this pooling differs from run to run."""
+    lacking = {"pool"} if recipe.flavour == "functional" else {"pool", *LOOPS}
+    return recipe.entry != "second_order" or lacking.isdisjoint(flatten(recipe.steps))
 
 
 # The steps are drawn last, as Hypothesis often gives the simplest value to whatever comes late.
