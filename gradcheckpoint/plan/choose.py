@@ -8,10 +8,13 @@ from math import ceil
 from gradcheckpoint.errors import BudgetError
 from gradcheckpoint.graph.view import View
 from gradcheckpoint.options import Memory
-from gradcheckpoint.plan import order, prepare
+from gradcheckpoint.plan import order
 from gradcheckpoint.plan.keeps import why_kept
+from gradcheckpoint.plan.masks import pack_masks, packable_masks
+from gradcheckpoint.plan.regrouping import fence_products
 from gradcheckpoint.plan.scoped import Scoped
 from gradcheckpoint.plan.search import Search
+from gradcheckpoint.plan.sums import split_sums
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 from gradcheckpoint.sizes import format_bytes
 
@@ -24,7 +27,7 @@ _PACKING_PAYS = 0.03  # the share of the peak that packing the masks must save
 
 def lean_schedule(view: View, notable: int) -> Schedule:
     """Return the order that gates will enforce, with wide sums split to suit it."""
-    return Schedule.of(prepare.split_sums(view, order.lean_order(view), notable), view.fetches)
+    return Schedule.of(split_sums(view, order.lean_order(view), notable), view.fetches)
 
 
 def choose(
@@ -36,20 +39,20 @@ def choose(
     tick: Callable[[], object],
 ) -> Timeline:
     """Return the plan that ``memory`` asks for, or raise ``BudgetError``."""
-    prepare.fence_products(view)
+    fence_products(view)
     if memory is None:
         return Timeline(lean_schedule(view, notable), dict.fromkeys(scoped().recomputed, 0.0))
 
     def search() -> Search:
         return Search(lean_schedule(view, notable), scoped().recomputed, notable, tick)
 
-    masks = prepare.packable_masks(view, notable)
+    masks = packable_masks(view, notable)
     saved = sum(mask.size for mask in masks) * 7 // 8
     budget = memory.budget(plain_peak)
     current = search()
     if budget is None:
         if saved > _PACKING_PAYS * current.least_room(nested=memory.goal == "min"):
-            prepare.pack_masks(view, masks)
+            pack_masks(view, masks)
             current = search()
         return current.least_memory(nested=memory.goal == "min")
 
@@ -61,7 +64,7 @@ def choose(
     plan = plan or current.least_compute(limit)
     # Unpacking a mask costs far less than computing an op for a second time.
     if masks and (plan is None or (plan.extra_compute > 1 and saved > _PACKING_PAYS * limit)):
-        prepare.pack_masks(view, masks)
+        pack_masks(view, masks)
         current = search()
         plan = current.least_compute(limit)
     plan = plan or current.least_memory(nested=True)

@@ -16,12 +16,12 @@ from math import inf
 
 from gradcheckpoint.graph.facts import SWITCHES, Kind
 from gradcheckpoint.graph.view import Node, View, synthetic
-from gradcheckpoint.plan.order import can_move, lazy_nodes, regrouped_products
+from gradcheckpoint.plan.order import can_move, lazy_nodes
+from gradcheckpoint.plan.regrouping import regroupable, regrouped_products
 from gradcheckpoint.plan.steps import Plan, Step
 
 _WINDOW = 64  # how many of the latest ops an op may be made to wait for
 _LONGEST_LAG = 8  # how many of the latest ops may still be running
-_REGROUPED = {"Mul": "*", "RealDiv": "*", "Div": "*", "Add": "+", "AddV2": "+", "Sub": "+"}
 _ALL = (1 << _WINDOW) - 1
 
 
@@ -73,20 +73,9 @@ def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     return allowed
 
 
-def _regroupable(view: View) -> set[Node]:
-    """Return the ops like ``a * b`` in ``(a * b) * constant``, from which Grappler may take either input away."""
-    return {
-        buffer.node
-        for node in view.nodes
-        if node.type in _REGROUPED and any(tensor.node.constant for tensor in node.inputs)
-        for buffer in node.reads
-        if _REGROUPED.get(buffer.node.type) == _REGROUPED[node.type]
-    }
-
-
 def _chain(view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int) -> None:
     regrouped = {inner for inner, _, _ in regrouped_products(view)}
-    unreliable = _regroupable(view)
+    unreliable = regroupable(view)
     histories: dict[str, list[Step]] = {}  # for each device, the steps that allocate or free much
     # For each step, the length of its device's history then, and a bit for each late entry that is its ancestor.
     after: dict[Step, tuple[int, int]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 from types import MappingProxyType
@@ -11,6 +11,7 @@ from types import MappingProxyType
 from gradcheckpoint.graph.facts import PURE, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 from gradcheckpoint.plan.keeps import DRAWN
+from gradcheckpoint.plan.regrouping import regrouped_products
 
 _LONGEST_LAZY_CHAIN = 16
 
@@ -38,26 +39,6 @@ def eager_order(view: View) -> list[Node]:
 
 def _is_held(node: Node) -> bool:
     return bool(node.makes) and not node.reuses and node.kind not in (Kind.DRAW, Kind.NOISE)
-
-
-def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
-    """Yield each backward ``(gradient * y) * constant`` as its inner product, its outer one and the constant.
-
-    Grappler regroups it as ``gradient * (y * constant)``. Unless it is gated, the new inner product then runs in the
-    forward pass, and is held until the backward pass.
-    """
-    readers: dict[Tensor, list[Node]] = {}
-    for node in view.nodes:
-        for buffer in node.reads if not node.forward else ():
-            readers.setdefault(buffer, []).append(node)
-    for buffer, (outer, *others) in readers.items():
-        inner = buffer.node
-        if others or inner.type != "Mul" or outer.type != "Mul" or inner.forward or not buffer.static:
-            continue
-        factors = [tensor for tensor in outer.inputs if tensor.node.constant]
-        stashed = inner.inputs[1]
-        if factors and stashed.node.forward and stashed.buffers and stashed.nbytes == buffer.nbytes:
-            yield inner, outer, factors[0]
 
 
 def lazy_nodes(view: View) -> set[Node]:

@@ -15,7 +15,8 @@ import numpy as np
 
 from gradcheckpoint.graph.view import Node, Tensor
 from gradcheckpoint.plan.keeps import why_kept
-from gradcheckpoint.plan.timeline import Move, Run, Timeline, Value
+from gradcheckpoint.plan.moves import Move
+from gradcheckpoint.plan.timeline import Run, Timeline, Value
 
 _LONGEST_RECIPE = 24  # ops that one shave may add
 _LEAST_GAP = 1e-7  # between two times, below which a float cannot place more copies
