@@ -23,11 +23,13 @@ TWINS = {
     "RandomUniformInt": tf.raw_ops.StatelessRandomUniformInt,
 }
 
+Replaced = dict[tf.Operation, tuple[tf.Operation, tf.Tensor]]  # twin: the draw and its shape
+
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.replaying: bool | None = None  # None outside every scope
-        self.replaced: dict[tf.Operation, tuple[tf.Operation, tf.Tensor]] = {}  # twin: the draw and its shape
+        self.replaced: Replaced = {}
 
 
 _state = _State()
@@ -84,18 +86,26 @@ def _replace(draw: tf.Operation) -> list[tf.Tensor] | None:
     return [result]
 
 
+def restore_draws(value: tf.Tensor, replaced: Replaced) -> tuple[tf.Tensor, list[tf.Operation]]:
+    """Undo the swaps that ``value`` depends on. Return the tensor that now stands for it, and the restored draws."""
+    draws = []
+    for op in walk.ancestors([value.op]).keys() & replaced.keys():
+        draw, shape = replaced.pop(op)
+        draws.append(draw)
+        private.set_input(draw, 0, shape)
+        for reader in op.outputs[0].consumers():
+            for slot, tensor in enumerate(reader.inputs):
+                if tensor.op is op:
+                    private.set_input(reader, slot, draw.outputs[0])
+        if value.op is op:
+            value = draw.outputs[0]
+    return value, draws
+
+
 def _create_variable(create: Callable[..., Any], **arguments: Any) -> Any:
     """Give a variable the initial value that it would have outside a scope."""
     value = arguments.get("initial_value")
     if _state.replaced and isinstance(value, tf.Tensor) and hasattr(value, "op"):
-        for op in walk.ancestors([value.op]).keys() & _state.replaced.keys():
-            draw, shape = _state.replaced.pop(op)
-            private.set_input(draw, 0, shape)
-            for reader in op.outputs[0].consumers():
-                for slot, tensor in enumerate(reader.inputs):
-                    if tensor.op is op:
-                        private.set_input(reader, slot, draw.outputs[0])
-            if value.op is op:
-                arguments["initial_value"] = draw.outputs[0]
+        arguments["initial_value"], _ = restore_draws(value, _state.replaced)
     with replaying(False):
         return create(**arguments)

@@ -11,8 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.edit import replay
-from gradcheckpoint.functional.trace import move_readers
-from gradcheckpoint.graph import private, private_tape, walk
+from gradcheckpoint.graph import private, private_tape
 
 
 def fresh_seed() -> tf.Tensor:
@@ -42,7 +41,7 @@ class Draws:
         self._seed, self._step = seed, step
         self._graph = tf.compat.v1.get_default_graph()
         self._loop = private_tape.enclosing_loop(self._graph)
-        self._swaps: dict[tf.Operation, tuple[tf.Operation, tf.Tensor]] = {}  # twin: the draw and its shape
+        self._swaps: replay.Replaced = {}
         self._in_initializer = False
 
     @contextlib.contextmanager
@@ -71,19 +70,10 @@ class Draws:
         """Leave initializers their own draws: they are no part of the step, and the second call makes none."""
         value = options.get("initial_value")
         if self._swaps and isinstance(value, tf.Tensor) and not private_tape.is_eager(value):
-            options["initial_value"] = self._undo_swaps_behind(value)
+            options["initial_value"], draws = replay.restore_draws(value, self._swaps)
+            self.counts.subtract(draw.type for draw in draws)
         was_in_initializer, self._in_initializer = self._in_initializer, True
         try:
             return next_creator(**options)
         finally:
             self._in_initializer = was_in_initializer
-
-    def _undo_swaps_behind(self, value: tf.Tensor) -> tf.Tensor:
-        for twin in walk.ancestors([value.op]).keys() & self._swaps.keys():
-            draw, shape = self._swaps.pop(twin)
-            self.counts[draw.type] -= 1
-            private.set_input(draw, 0, shape)
-            move_readers(twin.outputs[0], draw.outputs[0], twin.outputs[0].consumers())
-            if value.op is twin:
-                value = draw.outputs[0]
-        return value
