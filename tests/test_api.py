@@ -27,16 +27,18 @@ v1 = tf.compat.v1
 SCOPES = Setting()
 
 
+@pytest.mark.usefixtures("no_holes")
 def test_scopes_free_memory_under_default_settings():
     with SCOPES.graph():
         model = chain(SCOPES, 36, rows=16384, per_scope=6)
         assert peak(tf.gradients(model.loss, model.variables), model.feeds[0]) >= 36 * MIB
     with SCOPES.graph():
         model = chain(SCOPES, 36, rows=16384, per_scope=6)
-        assert peak(gradcheckpoint.gradients(model.loss, model.variables), model.feeds[0]) <= 20 * MIB
+        assert peak(gradcheckpoint.gradients(model.loss, model.variables), model.feeds[0]) <= 15 * MIB
 
 
 @settings(BOTH, memory=[None])
+@pytest.mark.usefixtures("no_holes")
 def test_weight_noise_is_not_drawn_ahead_and_needs_no_new_feed(setting):
     with setting.graph():
         training = v1.placeholder(tf.bool, [])
@@ -50,13 +52,14 @@ def test_weight_noise_is_not_drawn_ahead_and_needs_no_new_feed(setting):
         loss = mean_square(h)
         sums = [tf.reduce_sum(gradient) for gradient in tf.gradients(loss, kernels)]
         gradcheckpoint.rewrite(loss, sums)
-        assert peak(sums, {**values, training: True}) < 10 * MIB
+        assert peak(sums, {**values, training: True}) < 6 * MIB
         with session() as opened:
             assert opened.run(weight, {training: True}).shape == (512, 512)
 
 
 @settings(BOTH, memory=[None])
 @pytest.mark.parametrize("kind", ["cond", "case"])
+@pytest.mark.usefixtures("no_holes")
 def test_scopes_inside_a_branch(setting, kind):
     def build(setting):
         index = v1.placeholder(tf.int32, [])
@@ -81,7 +84,7 @@ def test_scopes_inside_a_branch(setting, kind):
     check(build, setting)
     with setting.graph():  # a second gradient of a functional cond makes zeros for all its intermediates
         model = build(setting)
-        assert peak(gradcheckpoint.gradients(model.loss, model.variables), model.feeds[0]) < 16 * MIB / 4
+        assert peak(gradcheckpoint.gradients(model.loss, model.variables), model.feeds[0]) < 13 * MIB / 4
 
 
 DRAWS = {

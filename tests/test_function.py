@@ -17,6 +17,7 @@ both_compilers = pytest.mark.parametrize("xla", [False, True], ids=["graph", "xl
 
 
 @both_compilers
+@pytest.mark.usefixtures("no_holes")
 def test_48_layers_peak_under_a_third(xla):
     weights, x = kernels(48, 32), tf.constant(data(8192, 32))
 
@@ -260,6 +261,7 @@ def test_gradient_penalty(xla):
     compare(build, jit_compile=xla)
 
 
+@pytest.mark.usefixtures("no_holes")
 def test_both_halves_of_a_gan_step_save_memory():
     def build():
         generator, critic = kernels(2, 32), kernels(16, 32, seed=30)

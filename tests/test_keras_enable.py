@@ -43,6 +43,7 @@ def fit_both(plain, ours, x=None, y=None, tolerance=1e-4, **arguments):
 
 
 @pytest.mark.skipif(not IS_KERAS_3, reason="the target is set for Keras 3")
+@pytest.mark.usefixtures("no_holes")
 def test_20_blocks_peak_under_035_and_reach_the_same_weights():
     plain, ours, _ = twins(lambda: stack(20, 32))
     x, y = tf.constant(data(4096, 32)), tf.constant(data(4096, 32, seed=1))

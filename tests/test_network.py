@@ -256,6 +256,7 @@ def rewritten(source, batch, time):
     return network, train_op
 
 
+@pytest.mark.usefixtures("no_holes")
 def test_marked_subnetworks_save_memory():
     def peak(network, train_op):
         feed = network.random_feed(16, 256)

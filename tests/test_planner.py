@@ -18,6 +18,7 @@ def megabyte_chain(depth=32, **arguments):
 
 
 @pytest.mark.parametrize(("memory", "most"), [("50%", 17), (12 * MIB, 12), ("10MiB", 10), ("auto", 12), ("min", 8)])
+@pytest.mark.usefixtures("no_holes")
 def test_the_measured_peak_fits(memory, most):
     with PLANNED.graph():
         model, gradients = megabyte_chain()
@@ -26,7 +27,7 @@ def test_the_measured_peak_fits(memory, most):
     assert report.peak_before == pytest.approx(33 * MIB, rel=0.05)
     assert report.peaks_by_device == {"CPU:0": report.peak_after}
     assert report.peak_after <= most * MIB
-    assert measured <= report.peak_after + 7 * MIB  # the allocator rounds up to holes that earlier tests left
+    assert measured <= report.peak_after + 2.1 * MIB  # the feed's copy, and the allocator's rounding
     assert memory != "auto" or report.extra_compute <= 1
 
 
@@ -112,6 +113,7 @@ def test_cheap_ops_are_recomputed_before_products():
         assert {op.type for op in copies(graph) if not op.name.startswith("gradients")} == {"Sin"}
 
 
+@pytest.mark.usefixtures("no_holes")
 def test_a_shared_kernel_is_summed_as_it_goes():
     def build(setting):
         h, values = feed(4, 512)
@@ -122,7 +124,7 @@ def test_a_shared_kernel_is_summed_as_it_goes():
 
     model, ours = check(build, PLANNED, must_copy=False)
     with model.loss.graph.as_default():
-        assert peak(ours, model.feeds[0]) < 8 * MIB
+        assert peak(ours, model.feeds[0]) < 4.5 * MIB
 
 
 @pytest.mark.parametrize("unknown_batch", [False, True])

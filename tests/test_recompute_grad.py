@@ -539,6 +539,7 @@ def test_sequential_recomputes_every_chain_but_the_last(count, period, again):
 
 
 @pytest.mark.parametrize("mode", ["session", "session_ref", "function", "xla", "eager"])
+@pytest.mark.usefixtures("no_holes")
 def test_memory_is_saved(mode):
     def model(period, variable):
         x = variable(values(2048, 32), trainable=False)
@@ -557,8 +558,7 @@ def test_memory_is_saved(mode):
         with stepper(mode, functools.partial(model, period)) as step:
             return peak_bytes(step, repeats=1)
 
-    # XLA makes one allocation for a whole step, which the allocator may round up to almost twice its size.
-    assert peak(3) < (0.95 if mode == "xla" else 0.6) * peak(0)
+    assert peak(3) < 0.6 * peak(0)
 
 
 def test_unknown_shapes_and_no_new_feed():

@@ -158,6 +158,7 @@ def test_second_order_gradients():
 
 
 @pytest.mark.parametrize("mode", ["session_v1", "function"])
+@pytest.mark.usefixtures("no_holes")
 def test_memory_grows_like_the_root_of_the_length(mode):
     row = 128 * 64 * 4
 
