@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -76,8 +77,9 @@ class Analysis:
             raise ConfigError("the graph is finalized, so it cannot be rewritten; rewrite it before graph.finalize()")
         journal, version = LoopJournal(), self.graph.version
         with attaching_functions(self.graph), journal:
-            apply_loop_plans(self.graph, self.loops, journal)
-            unfeedable = apply_plan(self.graph, self.view, self.plan, self.conditions) if self.plan else []
+            apply_loop_plans(self.graph, [plan for plan in self.loops if plan.is_placed], journal, lambda node: node.op)
+            inlined = partial(apply_loop_plans, self.graph, [p for p in self.loops if not p.is_placed], journal)
+            unfeedable = apply_plan(self.graph, self.view, self.plan, self.conditions, inlined) if self.plan else []
             if isinstance(self.view, Iteration):
                 tie_constants(self.view.loop, version)
             for body, op in self.around:
@@ -166,16 +168,19 @@ def _analyze_view(
             raise BudgetError("the stacks alone exceed the budget")
         loops, effort = planner.finish(options.memory is not None), planner.effort
         after = Timeline(Schedule.of(order.eager_order(view), view.fetches))
+    must_inline = not all(loop.is_placed for loop in loops)
     if wants_more or find_scoped().recomputed:
         prepare.snapshot(view, dict.fromkeys(unpaired))
         prepare.tie_comparisons(view)
         prepare.read_shapes_early(view, conditions)
         tick()
         chosen = choose(view, find_scoped, options.memory, before.peak, notable, tick)
-        if _is_worthwhile(chosen, after, wants_more, find_scoped()):
+        if must_inline or _is_worthwhile(chosen, after, wants_more, find_scoped()):
             after, plan = chosen, spell_out(view, chosen)
             add_gates(view, plan, notable)
             warnings += [] if wants_more else advice.bypassed_checkpoints(after)
+    elif must_inline:
+        plan = spell_out(view, Timeline(Schedule.of(view.nodes, view.fetches)))
     found = find_scoped()
     report = build_report(view, before, after, found, options.memory is not None, warnings)
     if in_loops:

@@ -278,8 +278,7 @@ def test_a_loop_in_a_cond(setting):
         return Model(loss, weights, [{**values, flag: taken} for taken in (True, False)])
 
     report = check_loop(build, setting)
-    assert in_loop(report.kept)
-    assert bool(in_loop(report.recomputed)) != setting.functional
+    assert in_loop(report.recomputed)
 
 
 @settings(functional=BOTH, resource=BOTH, memory=(None,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -10,16 +10,22 @@ from gradcheckpoint.edit.copier import Copier, Made
 from gradcheckpoint.edit.data_gates import DataGates
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.verify import verify_graph, verify_plan
-from gradcheckpoint.graph import private
+from gradcheckpoint.graph import cycles, private
 from gradcheckpoint.graph.view import Node, View
 from gradcheckpoint.plan.steps import Plan, Step
 
 _PASS_ON = frozenset({"AddV2", "DeepCopy", "Identity", "PackBits"})
 
 
-def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list[tf.Tensor]:
-    """Edit ``graph``, all or nothing. Return the tensors that can no longer be fed, as copies would not see it."""
+def apply_plan(
+    graph: tf.Graph, view: View, plan: Plan, conditions: int, then: Callable[[Callable[[Node], tf.Operation]], None]
+) -> list[tf.Tensor]:
+    """Edit ``graph``, all or nothing. Return the tensors that can no longer be fed, as copies would not see it.
+
+    ``then`` makes the edits that need the ops of inlined functions. It is given the means to find a node's op.
+    """
     verify_plan(view, plan)
+    _leave_out_held(view)
     is_compiled = any(private.is_compiled(_real_op(loss.node)) for loss in view.losses)
     with private.bare(graph), Journal() as journal:
         copier = Copier(graph, len(plan.steps) + view.size + len(view.nodes))
@@ -29,6 +35,7 @@ def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list
         for op, readers in plan.outside_guards.items():
             journal.add_controls(op, editor.guards(readers, 0))
         editor.replace_inlined(view)
+        then(lambda node: copier.original(node).op)
         editor.copier.join_branches()
         verify_graph([*(editor.made[step].op for step in plan.steps), *plan.outside_guards], view)
         if view.closed and view.inlined:
@@ -43,6 +50,14 @@ def apply_plan(graph: tf.Graph, view: View, plan: Plan, conditions: int) -> list
     for tensor in unfeedable:
         graph.prevent_feeding(tensor)
     return unfeedable
+
+
+def _leave_out_held(view: View) -> None:
+    """Take from each loop that is yet to be made the inputs that only show what it holds."""
+    ends = [node for outputs, end in view.inlined.values() for node in (end, *(tensor.node for tensor in outputs))]
+    for node in cycles.sort([*view.nodes, *ends], Node.predecessors, repr) if ends else ():
+        if node.loop is not None and not node.placed:
+            del node.inputs[len(node.op.inputs) :]
 
 
 def _real_op(node: Node) -> tf.Operation:

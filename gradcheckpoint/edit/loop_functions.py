@@ -29,7 +29,7 @@ def edit_functions(outermost: LoopPlan, op_of: OpOf, journal: LoopJournal) -> No
     for plan in reversed(plans):
         values = [value.real for restack in plan.restacks for value in restack.added]
         values += [result for inner in plan.inner for result in lists[inner.loop].values()]
-        lists[plan.loop] = _add_lists(plan.loop, op_of(plan.loop.node), values)
+        lists[plan.loop] = _add_lists(plan.loop, values, op_of)
     popped: dict[Node | None, dict[Any, tf.Tensor]] = {}  # in each backward loop, the items of those lists
     drafts = []
     for plan in plans:
@@ -54,12 +54,13 @@ def edit_functions(outermost: LoopPlan, op_of: OpOf, journal: LoopJournal) -> No
         journal.set_attr(op, "body", private_loops.register(loop.function, op.graph, unused))
 
 
-def _add_lists(loop: Loop, op: tf.Operation, values: Sequence[tf.Tensor]) -> dict[Any, tf.Tensor]:
+def _add_lists(loop: Loop, values: Sequence[tf.Tensor], op_of: OpOf) -> dict[Any, tf.Tensor]:
     """Let a forward loop stack ``values``. Return the full lists, by the references of the values."""
     values = [key.deref() for key in dict.fromkeys(value.ref() for value in values)]
+    op = op_of(loop.node)
     graph, draft = op.graph, loop.function
-    model = next(stack for stack in loop.stacks if stack.pops)
-    limit = anatomy.before_identities(op.inputs[model.index]).op.inputs[1]
+    model = next(loop.slots[stack.index] for stack in loop.stacks if stack.index is not None)
+    limit = op_of(unwrapped(model.start).node).inputs[1]
     with private.bare(graph), private_loops.beside(op), graph.name_scope(f"{op.name}/stack"), graph.device(op.device):
         empty = [private_loops.empty_list(value.shape, value.dtype, limit) for value in values]
     indices = _widen(loop, op, empty)

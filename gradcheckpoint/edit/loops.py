@@ -32,9 +32,7 @@ def attaching_functions(graph: tf.Graph) -> Iterator[None]:
                 private_loops.attach_functions(op)
 
 
-def apply_loop_plans(
-    graph: tf.Graph, plans: Sequence[LoopPlan], journal: LoopJournal, op_of: OpOf = lambda node: node.op
-) -> None:
+def apply_loop_plans(graph: tf.Graph, plans: Sequence[LoopPlan], journal: LoopJournal, op_of: OpOf) -> None:
     """Edit the loops of ``graph``. ``op_of`` gives the op of a loop's node."""
     with private.bare(graph):
         for plan in plans:

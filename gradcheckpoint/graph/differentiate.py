@@ -12,6 +12,7 @@ import tensorflow as tf
 from gradcheckpoint.errors import ConfigError, GradientError
 from gradcheckpoint.graph import marks, private, walk
 from gradcheckpoint.graph.facts import Kind, kind_of
+from gradcheckpoint.graph.inline import CALLS
 
 _WRONG_COUNT = re.compile(r'Num gradients (\d+) generated for op name: "([^"]+)".* do not match num inputs (\d+)', re.S)
 _NO_GRADIENT = re.compile(r"No gradient defined for operation ?'([^']+)'")
@@ -61,6 +62,7 @@ def differentiate(call: dict[str, Any]) -> Taken:
         raise explained from error
     finally:
         _state.busy = False
+    results = [tf.nest.map_structure(_out_of_call, result, expand_composites=True) for result in results]
     variables: dict[tf.Operation, list[tf.Operation]] = {}
     for index, x in enumerate(_listed(call["xs"])):
         variable = _variable_behind(x)
@@ -83,6 +85,14 @@ def _variable_behind(x: Any) -> tf.Operation | None:
     while op is not None and op.type in ("Identity", "ReadVariableOp"):
         op = op.inputs[0].op
     return op if op is not None and kind_of(op.type) is Kind.VARIABLE else None
+
+
+def _out_of_call(tensor: Any) -> Any:
+    """A call is inlined only if the caller holds none of its outputs."""
+    if tensor is None or tensor.op.type not in CALLS:
+        return tensor
+    with tensor.graph.as_default(), tensor.graph.device(tensor.device):
+        return tf.identity(tensor, name="gradient")
 
 
 def _with_waiting_op(gradient: Any, variable: tf.Operation) -> tuple[Any, tf.Operation]:

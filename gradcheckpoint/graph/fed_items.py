@@ -17,7 +17,7 @@ def show_as_slices(view: View, kept: Collection[Tensor]) -> None:
     """Show each such read as a pure ``GatherV2`` on the fed tensor, which becomes an input of the body."""
     for loop in loops_in(view):
         starts = {slot.inside: slot.start for slot in loop.slots if slot.inside.node.type == INVARIANT}
-        for node in list(loop.body.nodes) if loop.node.placed and loop.gradients() else ():
+        for node in list(loop.body.nodes) if loop.gradients() else ():
             if node.type in _ARRAY_INPUT and not node.controls and node.inputs[0] in starts:
                 array = starts.get(node.inputs[_ARRAY_INPUT[node.type]])
                 found = array and _fed_behind(array.node, starts[node.inputs[0]])
@@ -27,8 +27,6 @@ def show_as_slices(view: View, kept: Collection[Tensor]) -> None:
 
 def _fed_behind(writer: Node, handle: Tensor) -> tuple[Tensor, int, list[Tensor]] | None:
     """Return the fed tensor whose slices ``writer`` puts in an array, their axis, and the tensors on the way."""
-    if not writer.placed:
-        return None
     if writer.type == "TensorListFromTensor":
         sequence = writer.inputs[0]
     elif writer.type == "TensorArrayScatterV3" and writer.inputs[0] is handle and _counts_up(writer.inputs[1].node):
@@ -36,7 +34,7 @@ def _fed_behind(writer: Node, handle: Tensor) -> tuple[Tensor, int, list[Tensor]
     else:
         return None
     axis, passed = 0, []
-    if sequence.node.type == "Transpose" and sequence.node.placed:
+    if sequence.node.type == "Transpose":
         order = tf.get_static_value(sequence.node.op.inputs[1])
         if order is None or min(order) < 0 or list(order[1:]) != sorted(order[1:]):
             return None
@@ -46,7 +44,7 @@ def _fed_behind(writer: Node, handle: Tensor) -> tuple[Tensor, int, list[Tensor]
 
 
 def _counts_up(node: Node) -> bool:
-    return node.type == "Range" and node.placed and [tf.get_static_value(node.op.inputs[i]) for i in (0, 2)] == [0, 1]
+    return node.type == "Range" and [tf.get_static_value(node.op.inputs[i]) for i in (0, 2)] == [0, 1]
 
 
 def _show_as_slice(loop: Loop, node: Node, sequence: Tensor, axis: int, passed: list[Tensor]) -> None:

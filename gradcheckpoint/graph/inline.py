@@ -14,9 +14,11 @@ import tensorflow as tf
 
 from gradcheckpoint.graph import marks, private, private_tape, walk
 from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
+from gradcheckpoint.graph.loops import unwrapped
 from gradcheckpoint.graph.view import Branch, Node, Tensor, spec, synthetic
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+WHILES = frozenset({"While", "StatelessWhile"})
 INLINED = CALLS | {"If", "StatelessIf", "Case", "StatelessCase"}
 _COMPILED = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate", "_noinline")
 
@@ -44,7 +46,14 @@ class _Place:
 class Inliner:
     """Adds the nodes of a function's body in place of the op that calls it."""
 
-    def __init__(self, nodes: list[Node], add: Callable[[Node], tuple[list[Tensor], Node]]) -> None:
+    def __init__(
+        self,
+        nodes: list[Node],
+        add: Callable[[Node], tuple[list[Tensor], Node]],
+        passed_on: Callable[[Tensor, Tensor], None],
+    ) -> None:
+        """``add`` completes a node that has an op. ``passed_on`` is told of a tensor that is another's value."""
+        self._passed_on = passed_on
         self._nodes = nodes
         self._add = add
         self._bodies: dict[str, Body] = {}
@@ -52,12 +61,16 @@ class Inliner:
         self._is_under_tape: bool | None = None
         self._tests: dict[tuple[Tensor, int], Tensor] = {}
         # Once an If has a gradient, it hands its intermediates out wrapped in optionals.
-        self._wrapped: dict[Tensor, dict[tuple[Tensor, int], Tensor]] = {}
+        self._wrapped: dict[
+            tuple[Tensor, Tensor, int], Tensor
+        ] = {}  # by the merged optional, the selector and the side
 
     def bodies(self, op: tf.Operation) -> list[Body]:
         """Return the functions that ``op`` may call."""
         if op.type in CALLS:
             names = [op.get_attr("f").name]
+        elif op.type in WHILES:
+            names = [op.get_attr("body").name, op.get_attr("cond").name]
         elif op.type.endswith("If"):
             names = [op.get_attr("then_branch").name, op.get_attr("else_branch").name]
         else:
@@ -86,7 +99,7 @@ class Inliner:
 
     def is_stateful(self, op: tf.Operation) -> bool:
         """Return whether a second run of ``op`` would draw again or repeat a side effect."""
-        if op.type in INLINED:
+        if op.type in INLINED or op.type == "While":
             return any(body.stateful for body in self.bodies(op))
         return kind_of(op.type) is Kind.DRAW or walk.has_effect(op)
 
@@ -112,16 +125,15 @@ class Inliner:
                 test = selector if caller.type.endswith("If") else self._test(caller, selector, index)
                 places.append(place)
                 inside, place = self._fork(place, test)
-            outputs, end = self._run(body, arguments, inside, f"branch_{index}/", (selector, index))
+            outputs, end = self._run(body, arguments, inside, f"branch_{index}/", (unwrapped(selector), index))
             flag = inside.branch.pivot if inside.branch else selector
-            results.append([*outputs, self._node("Identity", "end", [flag], inside, [flag], [end]).outputs[0]])
+            results.append([*outputs, self._pass_on("end", flag, inside, [end])])
         merged = results[-1]
         for taken, place in zip(results[-2::-1], places[::-1]):
             merged = [self._merge(place, other, tensor) for other, tensor in zip(merged, taken)]
         for index, outputs in enumerate(results):
             for result, tensor in zip(merged, outputs):
-                if tensor.node.type == "OptionalFromValue" and len(tensor.node.inputs) == 1:
-                    self._wrapped.setdefault(result, {})[selector, index] = tensor.node.inputs[0]
+                self._wrapped[result, unwrapped(selector), index] = tensor
         return merged[:-1], merged[-1].node
 
     def _run(
@@ -140,8 +152,8 @@ class Inliner:
         for op in body.ops:
             if op in given:
                 continue
-            if op.type == "OptionalGetValue":
-                content = self._wrapped.get(given.get(op.inputs[0].op), {}).get(side)  # type: ignore[arg-type]
+            if op.type == "OptionalGetValue" and side and op.inputs[0].op in given:
+                content = self._content(given[op.inputs[0].op], side, place)
                 if content is not None:
                     made[op] = [content], content.node
                     continue
@@ -150,18 +162,44 @@ class Inliner:
             # A control edge from a Switch does not tell the branches apart, so the pivot is added too.
             if not inputs or (not place.outer and any(tensor.op in given for tensor in op.inputs)):
                 controls += start
+            near = caller.op if caller.placed else caller.near
+            if op.type in WHILES and controls and not near.graph.building_function:
+                # A later gradient adds inputs to the loop, and a session refuses those after control inputs.
+                inputs, controls = [self._pass_on("input", tensor, place, controls) for tensor in inputs], []
             mark = marks.read(op, marks.SCOPE)
             node = Node(f"{caller.name}/{prefix}{op.name}", op.type, kind_of(op.type), inputs, controls, op=op)
-            node.near = caller.op if caller.placed else caller.near
-            node.device, node.branch = caller.device, place.branch
+            node.near, node.device, node.branch = near, caller.device, place.branch
             node.scope = caller.scope if mark is None else mark and f"{mark}@{caller.name}"
             made[op] = self._add(node)
         outputs = [value(tensor) for tensor in body.graph.outputs]
         effects = [made[op][1] for op in body.graph.control_outputs]
         if effects:
-            outputs = [self._node("Identity", "result", [t], place, [t], effects).outputs[0] for t in outputs]
+            outputs = [self._pass_on("result", t, place, effects) for t in outputs]
         ends = [*start, *effects, *(tensor.node for tensor in outputs if tensor.dtype != "variant")]
         return outputs, self._node("NoOp", "done", [], place, [], ends)
+
+    def _content(self, optional: Tensor, side: tuple[Tensor, int], place: _Place) -> Tensor | None:
+        """Return what an inlined cond put in ``optional`` on this side. It waits for what the optional did."""
+        waits: list[Node] = []
+
+        def before_identities(tensor: Tensor) -> Tensor:
+            while tensor.node.type == "Identity":
+                waits.extend(tensor.node.controls)
+                tensor = tensor.node.inputs[0]
+            return tensor
+
+        wrapped = self._wrapped.get((before_identities(optional), *side))
+        wrapper = None if wrapped is None else before_identities(wrapped).node
+        if wrapper is None or wrapper.type != "OptionalFromValue" or len(wrapper.inputs) != 1:
+            return None
+        if not waits:
+            return wrapper.inputs[0]
+        return self._pass_on("content", wrapper.inputs[0], place, list(dict.fromkeys(waits)))
+
+    def _pass_on(self, suffix: str, tensor: Tensor, place: _Place, controls: Sequence[Node]) -> Tensor:
+        result = self._node("Identity", suffix, [tensor], place, [tensor], controls).outputs[0]
+        self._passed_on(tensor, result)
+        return result
 
     def _test(self, caller: Node, selector: Tensor, index: int) -> Tensor:
         """Return ``selector == index``. A Case and its gradient get one tensor, so their branches are seen to agree."""
@@ -195,6 +233,7 @@ class Inliner:
             assert step.branch is not None
             inputs = [seen, step.branch.predicate]
             switch = self._node("Switch", "Switch", inputs, step, [seen, seen], step.caller.controls)
+            self._passed_on(seen, switch.outputs[step.branch.taken])
             seen = step.passed[tensor] = switch.outputs[step.branch.taken]
         return seen
 

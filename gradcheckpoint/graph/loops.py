@@ -81,8 +81,11 @@ class Loop:
 
     def slot_for(self, invariant: Slot) -> Slot | None:
         """Return the slot in which this backward loop gets an input of its forward loop, if it has one."""
-        same = (invariant.start, invariant.result)
-        return next((slot for slot in self.slots if slot.inside.node.type == INVARIANT and slot.start in same), None)
+        for slot in self.slots:
+            is_result = unwrapped(slot.start) is invariant.result
+            if slot.inside.node.type == INVARIANT and (slot.start is invariant.start or is_result):
+                return slot
+        return None
 
     def gradients(self) -> list[Loop]:
         """Return the loops that pop this one's stacks."""

@@ -131,7 +131,10 @@ def widen(op: tf.Operation, body: Any, cond: Any, starts: Sequence[tf.Tensor]) -
     set_attr(op, "cond", cond)
     op._set_type_list_attr("T", [tensor.dtype for tensor in (*op.outputs, *starts)])
     op._set_shape_list_attr("output_shapes", shapes)
+    controls = op.control_inputs
+    private.set_controls(op, [])  # a session refuses a NodeDef that lists inputs after them
     op._add_while_inputs(list(starts))
+    private.add_controls(op, controls)
     op._add_outputs([start.dtype for start in starts], [start.shape for start in starts])
     op._set_attr("_num_original_outputs", private.AttrValue(i=len(op.outputs)))
     for start, result in zip(starts, op.outputs[count:]):

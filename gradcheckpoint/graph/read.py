@@ -12,12 +12,10 @@ import tensorflow as tf
 from gradcheckpoint.errors import CycleError
 from gradcheckpoint.graph import anatomy, cycles, loops, marks, private, stacks, walk
 from gradcheckpoint.graph.facts import EXITS, Kind, kind_of
-from gradcheckpoint.graph.inline import CALLS, INLINED, Inliner
+from gradcheckpoint.graph.inline import CALLS, INLINED, WHILES, Inliner
 from gradcheckpoint.graph.loops import CARRIED, INVARIANT, Held, Loop, Slot
 from gradcheckpoint.graph.shapes import ASSUMED_SIZE, Sizer
 from gradcheckpoint.graph.view import Node, Tensor, View
-
-_WHILES = ("While", "StatelessWhile")
 
 
 class InsideLoopError(Exception):
@@ -85,7 +83,7 @@ class _Reader:
             for op, shapes in self._shapes.items()
             for shape, tensor in zip(shapes, op.outputs)
         )
-        self.sizer = Sizer(given, dynamic or bool(frames) or any(op.type in _WHILES for op in ops))
+        self.sizer = Sizer(given, dynamic or bool(frames) or any(op.type in WHILES for op in ops))
         self._stacks = stacks.Linker(self.sizer.arrays)
         self._start()
 
@@ -95,7 +93,7 @@ class _Reader:
         self.inlined: dict[tf.Operation, tuple[list[Tensor], Node]] = {}
         self.bodies: dict[Loop, _Reader] = {}
         self._outputs: dict[tf.Operation, list[Tensor]] = {}
-        self._inliner = Inliner(self.nodes, self._add)
+        self._inliner = Inliner(self.nodes, self._add, self._pass_on)
 
     def tensor(self, real: tf.Tensor) -> Tensor:
         return self._outputs[real.op][real.value_index]
@@ -161,7 +159,7 @@ class _Reader:
             return result
         node.effect = walk.has_effect(op)
         self._declare(node, op.outputs)
-        if node.type in _WHILES:
+        if node.type in WHILES:
             self._read_body(node, anatomy.of_while(op), {t.ref(): mine for t, mine in zip(op.inputs, node.inputs)})
         elif parts:
             for part, tensor, known in zip(parts, node.outputs, self._known(op.outputs)):
@@ -176,6 +174,9 @@ class _Reader:
         self.nodes.append(node)
         return node.outputs[: len(op.outputs)], node
 
+    def _pass_on(self, source: Tensor, tensor: Tensor) -> None:
+        self.sizer.pass_on(source, tensor, source.shape if source.static else None, True)
+
     def _declare(self, node: Node, outputs: Sequence[tf.Tensor]) -> None:
         for index, real in enumerate(outputs):
             dtype = real.dtype
@@ -183,7 +184,7 @@ class _Reader:
                 base = dtype.base_dtype
                 self._dtypes[dtype] = base.name, 0 if base.name in ("string", "resource", "variant") else base.size
             # A list that a loop hands out may be a stack, or full of items.
-            kind = Held if node.type in _WHILES and dtype == tf.variant else Tensor
+            kind = Held if node.type in WHILES and dtype == tf.variant else Tensor
             node.outputs.append(kind(node, index, *self._dtypes[dtype], (), real=real if node.placed else None))
 
     def _known(self, tensors: Sequence[tf.Tensor]) -> list[Any]:

@@ -52,7 +52,7 @@ class Linker:
                 loop.forward, stack = self._stacks[key]
                 stack.pops[loop] = pop
                 stack.fixed = stack.fixed or not self._is_plain(loop, stack)
-                if loop.node.placed and stack.held.node.placed and loop.forward.outer is loop.outer:
+                if loop.forward.outer is loop.outer:
                     add_inputs(loop.node, [stack.held])
 
     def _is_plain(self, backward: Loop, stack: Stack) -> bool:
@@ -81,7 +81,7 @@ class Linker:
                 for number, array in enumerate(written):
                     if any(type_ == "TensorArrayWriteV3" and other is array for type_, other in uses):
                         array.held = add_held(node, f"array {number} of {node.name}", array.shape, array.nbytes)
-        if node.placed and node.outputs:
+        if node.outputs:
             add_inputs(node, [self._passed[t] for t in map(unwrapped, node.inputs) if t in self._passed])
             loop.working = add_held(node, f"the iterations of {node.name} that are under way")
 

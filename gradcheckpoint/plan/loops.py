@@ -11,8 +11,19 @@ from math import prod
 from typing import Any
 
 from gradcheckpoint.graph.facts import COMPARES, Kind
-from gradcheckpoint.graph.loops import CARRIED, INVARIANT, Held, Loop, Stack, add_held, add_inputs, all_loops, loops_in
-from gradcheckpoint.graph.view import Tensor, View
+from gradcheckpoint.graph.loops import (
+    CARRIED,
+    INVARIANT,
+    Held,
+    Loop,
+    Stack,
+    add_held,
+    add_inputs,
+    all_loops,
+    loops_in,
+    unwrapped,
+)
+from gradcheckpoint.graph.view import Branch, Tensor, View
 from gradcheckpoint.plan import buffers, keeps, order
 from gradcheckpoint.plan.loop_memory import size_stacks, stacked_bytes, twins
 from gradcheckpoint.plan.restack import Effort, Restack, Restacker
@@ -42,12 +53,16 @@ class LoopPlan:
             found += plan.inner
         return found
 
+    @property
+    def is_placed(self) -> bool:
+        """Whether the graph has the loop and its gradients. If not, they lie in conds or calls yet to be inlined."""
+        return all(loop.node.placed for loop in (self.loop, *self.loop.gradients()))
+
     def bypassed(self) -> list[Any]:
         """Return the tensors outside the loop that copies go around, so that a feed would not reach them."""
         slices = self.loop.slices
-        return [
-            t.real for restack in self.restacks for node in restack.copies if node in slices for t in slices[node][1]
-        ]
+        passed = (t for restack in self.restacks for node in restack.copies if node in slices for t in slices[node][1])
+        return [tensor.real for tensor in passed if tensor.node.placed]
 
 
 class LoopPlanner:
@@ -249,13 +264,22 @@ def _paths(view: View) -> dict[Loop, tuple[Loop, ...]]:
             gradients = loop.gradients()
             if not gradients or loop.forward is not None or any(other not in mirror for other in gradients):
                 continue
-            if not all(other.node.placed for other in (loop, *gradients)):
+            if any(_sides(other.node.branch) != _sides(loop.node.branch) for other in gradients):
                 continue
             if not around or (loop.function is None) == (around[0].function is None):
                 paths[loop] = (*around, loop)
                 inside = [inner for other in gradients for inner in loops_in(other.body)]
                 pending.append((paths[loop], loops_in(loop.body), inside))
     return paths
+
+
+def _sides(branch: Branch | None) -> set[tuple[Tensor, bool]]:
+    """Return the conditions under which a branch of an inlined cond runs."""
+    sides = set()
+    while branch is not None:
+        sides.add((unwrapped(branch.predicate), branch.taken))
+        branch = branch.outer
+    return sides
 
 
 def _copied_bytes(restack: Restack) -> int:
@@ -268,7 +292,7 @@ def keep_loop_inputs(view: View) -> None:
     """Keep the inputs of loops that a backward loop cannot take from a copy."""
     for loop in loops_in(view):
         node = loop.node
-        if node.placed and loop.function is not None:
+        if loop.function is not None:
             keeps.keep(node.inputs[len(node.op.inputs) :], f"handed on to {node.name} by its forward loop")
         # The gradient of a maximum that is taken in the body compares it with its source.
         compared: set[Tensor] = set()
