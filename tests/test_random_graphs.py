@@ -48,6 +48,10 @@ def test_a_wrong_copy_is_noticed(monkeypatch):
 
 
 FOUND = {
+    "a graph loads with a replayed draw in a function": (
+        Recipe((("scope", 3, (("loop", 5, (("dropout", 5),)),)),), "functional"),
+        "auto",
+    ),
     "a wide sum may be a term of another": (
         Recipe((("shift", 3), ("scope", 5, (("gelu", 3),))), "switch", "second_order"),
         "scopes",

@@ -62,7 +62,8 @@ def twin(draw: tf.Operation, seed: tf.Tensor) -> tf.Tensor:
     result = TWINS[draw.type](shape=shape, seed=seed, name="replay", **arguments)
     result.set_shape(draw.outputs[0].shape)
     if draw.graph.building_function:  # a function runs its stateful ops even if nothing reads them
-        private.set_input(draw, 0, tf.zeros_like(shape))
+        # If shape inference saw the zeros, it would refuse a saved graph, which records the draw's first shape.
+        private.set_input(draw, 0, tf.compat.v1.placeholder_with_default(tf.zeros_like(shape), shape.shape))
     return result
 
 
