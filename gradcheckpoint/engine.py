@@ -220,7 +220,10 @@ def _check_sizes(view: View, options: Options) -> None:
 
 def _with_bodies(view: View) -> View:
     """Return a view for advice on scopes, which has the ops of forward loops too."""
-    inside = [node for loop in all_loops(view) if loop.forward is None for node in loop.body.nodes]
+    groups = (
+        nodes for loop in all_loops(view) if not loop.forward for nodes in (loop.body.nodes, *loop.calls.values())
+    )
+    inside = [node for nodes in groups for node in nodes]
     return replace(view, nodes=view.nodes + inside) if inside else view
 
 

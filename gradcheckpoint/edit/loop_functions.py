@@ -91,6 +91,7 @@ def _edit_backward_function(
     """Put the copies in the draft of a backward loop. Return the ops that are left without use."""
     backward, forward = restack.backward, op_of(loop.node)
     draft = backward.function
+    private_loops.share_functions(loop.function, draft)
     missing = [slot for slot in restack.invariants if backward.slot_for(slot) is None]
     starts = [forward.outputs[slot.result.index] if slot.result else slot.start.real for slot in missing]
     have = {value: items[value.real.ref()] for value in restack.added}

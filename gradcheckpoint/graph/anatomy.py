@@ -9,7 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.graph import private_loops, walk
+from gradcheckpoint.graph.drafts import draft_of
 from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
+from gradcheckpoint.graph.functions import Functions
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def of_frame(members: Sequence[tf.Operation], own: Sequence[tf.Operation]) -> An
 
 def of_while(op: tf.Operation) -> Anatomy:
     """Return the parts of a functional loop, in fresh graphs of its two functions."""
-    body, cond = private_loops.function_of(op, "body"), private_loops.function_of(op, "cond")
+    body, cond = draft_of(private_loops.function_of(op, "body"), Functions()), private_loops.function_of(op, "cond")
     entrances = []
     for start, inside, following, result in zip(op.inputs, body.inputs, body.outputs, op.outputs):
         is_carried = before_identities(following) is not inside

@@ -12,7 +12,7 @@ import tensorflow as tf
 from gradcheckpoint.errors import ConfigError, GradientError
 from gradcheckpoint.graph import marks, private, walk
 from gradcheckpoint.graph.facts import Kind, kind_of
-from gradcheckpoint.graph.inline import CALLS
+from gradcheckpoint.graph.functions import CALLS
 
 _WRONG_COUNT = re.compile(r'Num gradients (\d+) generated for op name: "([^"]+)".* do not match num inputs (\d+)', re.S)
 _NO_GRADIENT = re.compile(r"No gradient defined for operation ?'([^']+)'")

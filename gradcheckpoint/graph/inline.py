@@ -12,25 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import marks, private, private_tape, walk
-from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
+from gradcheckpoint.graph import marks, private, private_tape
+from gradcheckpoint.graph.facts import kind_of
+from gradcheckpoint.graph.functions import CALLS, INLINED, WHILES, Body, Functions
 from gradcheckpoint.graph.loops import unwrapped
 from gradcheckpoint.graph.view import Branch, Node, Tensor, spec, synthetic
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-WHILES = frozenset({"While", "StatelessWhile"})
-INLINED = CALLS | {"If", "StatelessIf", "Case", "StatelessCase"}
-_COMPILED = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate", "_noinline")
-
-
-@dataclass(frozen=True)
-class Body:
-    """A function, with the ops that its results and its side effects need."""
-
-    graph: Any
-    ops: list[tf.Operation]
-    opaque: bool  # it cannot be shown as plain ops
-    stateful: bool  # a second run would draw again or repeat a side effect
+__all__ = ["INLINED", "Inliner"]
 
 
 @dataclass(frozen=True)
@@ -56,7 +44,7 @@ class Inliner:
         self._passed_on = passed_on
         self._nodes = nodes
         self._add = add
-        self._bodies: dict[str, Body] = {}
+        self.functions = Functions()
         self._is_compiled = False
         self._is_under_tape: bool | None = None
         self._tests: dict[tuple[Tensor, int], Tensor] = {}
@@ -65,21 +53,6 @@ class Inliner:
             tuple[Tensor, Tensor, int], Tensor
         ] = {}  # by the merged optional, the selector and the side
 
-    def bodies(self, op: tf.Operation) -> list[Body]:
-        """Return the functions that ``op`` may call."""
-        if op.type in CALLS:
-            names = [op.get_attr("f").name]
-        elif op.type in WHILES:
-            names = [op.get_attr("body").name, op.get_attr("cond").name]
-        elif op.type.endswith("If"):
-            names = [op.get_attr("then_branch").name, op.get_attr("else_branch").name]
-        else:
-            names = [branch.name for branch in op.get_attr("branches")]
-        for name in names:
-            if name not in self._bodies:
-                self._bodies[name] = self._read_body(private.function_body(op, name))
-        return [self._bodies[name] for name in names]
-
     def is_opaque(self, op: tf.Operation) -> bool:
         """Return whether ``op`` has to stay one op."""
         # The first op asked about is in the graph itself, and the ops of bodies share its fate.
@@ -87,33 +60,14 @@ class Inliner:
         if self._is_under_tape is None:
             self._is_under_tape = op.graph.building_function and private_tape.any_tape_records()
         if self._is_compiled:  # XLA inlines calls, but it has no Switch and Merge
-            return op.type not in CALLS or self.bodies(op)[0].opaque
+            return op.type not in CALLS or self.functions.bodies(op)[0].opaque
         if op.type not in CALLS and self._is_under_tape:
             return True  # TensorFlow cannot take the gradient of a function that holds them
-        attributes = op.node_def.attr
-        return (
-            any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)
-            or (op.type.endswith("If") and op.inputs[0].dtype != tf.bool)
-            or any(body.opaque for body in self.bodies(op))
-        )
-
-    def is_stateful(self, op: tf.Operation) -> bool:
-        """Return whether a second run of ``op`` would draw again or repeat a side effect."""
-        if op.type in INLINED or op.type == "While":
-            return any(body.stateful for body in self.bodies(op))
-        return kind_of(op.type) is Kind.DRAW or walk.has_effect(op)
-
-    def _read_body(self, graph: Any) -> Body:
-        ops = walk.in_order([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
-        needed = set(ops)
-        # Whether an effect that nothing waits for happens depends on how TensorFlow runs the function.
-        loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
-        opaque = loose or any(op.type in ENTERS for op in ops)
-        return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
+        return self.functions.must_stay(op)
 
     def inline(self, caller: Node) -> tuple[list[Tensor], Node]:
         """Add the nodes that do what ``caller`` does. Return its outputs, and a node that runs after them all."""
-        bodies = self.bodies(caller.op)
+        bodies = self.functions.bodies(caller.op)
         place = _Place(caller, caller.branch)
         if caller.type in CALLS:
             return self._run(bodies[0], caller.inputs, place, "")

@@ -72,6 +72,7 @@ class Loop:
     stacks: list[Stack] = field(default_factory=list)
     forward: Loop | None = None  # the loop that this one is the gradient of
     slices: dict[Node, tuple[int, list[Tensor]]] = field(default_factory=dict)  # see fed_items.py
+    calls: dict[Node, list[Node]] = field(default_factory=dict)  # each cond or call in the body, with its parts
     working: Held | None = None  # what its iterations need for themselves
     cost: float = 0.0
 
@@ -90,6 +91,17 @@ class Loop:
     def gradients(self) -> list[Loop]:
         """Return the loops that pop this one's stacks."""
         return list(dict.fromkeys(loop for stack in self.stacks for loop in stack.pops))
+
+    def parts_of(self, node: Node) -> list[Node]:
+        """Return the nodes inside a loop, a cond or a call of the body, at every depth."""
+        parts = list(self.calls.get(node, ()))
+        for loop in [loop for part in (node, *parts) if part.loop for loop in part.loop.nest()]:
+            parts += [*loop.body.nodes, *(part for call in loop.calls.values() for part in call)]
+        return parts
+
+    def cost_of(self, node: Node) -> float:
+        """Return the time that one run of a node of the body takes."""
+        return sum(part.cost for part in self.calls.get(node, (node,)))
 
     def nest(self) -> list[Loop]:
         """Return this loop and those inside it, each after those nested in it."""
@@ -136,11 +148,6 @@ def all_loops(view: View) -> list[Loop]:
     for loop in found:
         found += loops_in(loop.body)
     return found[::-1]
-
-
-def parts_of(node: Node) -> list[Node]:
-    """Return the nodes inside a loop, at every depth."""
-    return [part for loop in node.loop.nest() for part in loop.body.nodes] if node.loop else []
 
 
 def add_held(node: Node, label: str, shape: tuple[int, ...] = (), nbytes: int = 0) -> Held:

@@ -95,15 +95,43 @@ def attach_functions(op: tf.Operation) -> None:
                 pending += graph.get_operations()
 
 
-def register(graph: Any, outer: tf.Graph, without: Collection[tf.Operation] = ()) -> Any:
-    """Add a function to ``outer`` that does what ``graph`` does now. Return the attribute value that names it."""
+def blank_function(graph: Any, outer: tf.Graph) -> Any:
+    """Return an empty function in ``outer`` that is named after ``graph``, and may call what ``graph`` does."""
     with outer.as_default():
         name = f"{graph.name.rpartition('_edit_')[0] or graph.name}_edit_{ops.uid()}"
         while outer._is_function(name):  # from a graph that another process has edited
             name += "_"
         twin = control_flow_v2_func_graphs.ControlFlowFuncGraph(name)
-    for function in graph._functions.values():
-        twin._add_function_recursive(function)
+    share_functions(graph, twin)
+    return twin
+
+
+def share_functions(source: tf.Graph, graph: tf.Graph) -> None:
+    """Let the ops of ``graph`` call the functions that those of ``source`` may."""
+    for function in source._functions.values():
+        graph._add_function_recursive(function)
+
+
+def copy_shape(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Tell ``new`` what is known of ``old``, which has the same value."""
+    if new.shape.is_compatible_with(old.shape):  # a draw that replay has emptied is not
+        new.set_shape(old.shape)
+    copy_handle_data(old, new)
+
+
+def copy_op(
+    op: tf.Operation, graph: tf.Graph, node_def: Any, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation]
+) -> tf.Operation:
+    """Add the op ``node_def`` to ``graph``, with outputs like those of ``op``."""
+    made = private.create_op(graph, node_def, inputs, controls)
+    for old, new in zip(op.outputs, made.outputs):
+        copy_shape(old, new)
+    return made
+
+
+def register(graph: Any, outer: tf.Graph, without: Collection[tf.Operation] = ()) -> Any:
+    """Add a function to ``outer`` that does what ``graph`` does now. Return the attribute value that names it."""
+    twin = blank_function(graph, outer)
     made: dict[tf.Operation, tf.Operation] = {}
 
     def mapped(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -113,11 +141,7 @@ def register(graph: Any, outer: tf.Graph, without: Collection[tf.Operation] = ()
         node_def = private.NodeDef()
         node_def.CopyFrom(op.node_def)
         del node_def.input[:]
-        made[op] = private.create_op(twin, node_def, mapped(op.inputs), [made[other] for other in op.control_inputs])
-        for old, new in zip(op.outputs, made[op].outputs):
-            if new.shape.is_compatible_with(old.shape):  # a draw that replay has emptied is not
-                new.set_shape(old.shape)
-            copy_handle_data(old, new)
+        made[op] = copy_op(op, twin, node_def, mapped(op.inputs), [made[other] for other in op.control_inputs])
     twin.inputs, twin.outputs = mapped(graph.inputs), mapped(graph.outputs)
     twin.control_outputs = [made[op] for op in graph.control_outputs]
     return private.AttrValue(func=tf.compat.v1.NameAttrList(name=control_flow_util_v2.create_new_tf_function(twin)))

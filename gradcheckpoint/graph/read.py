@@ -12,7 +12,8 @@ import tensorflow as tf
 from gradcheckpoint.errors import CycleError
 from gradcheckpoint.graph import anatomy, cycles, loops, marks, private, stacks, walk
 from gradcheckpoint.graph.facts import EXITS, Kind, kind_of
-from gradcheckpoint.graph.inline import CALLS, INLINED, WHILES, Inliner
+from gradcheckpoint.graph.functions import CALLS, INLINED, WHILES
+from gradcheckpoint.graph.inline import Inliner
 from gradcheckpoint.graph.loops import CARRIED, INVARIANT, Held, Loop, Slot
 from gradcheckpoint.graph.shapes import ASSUMED_SIZE, Sizer
 from gradcheckpoint.graph.view import Node, Tensor, View
@@ -91,6 +92,7 @@ class _Reader:
         self.nodes: list[Node] = []
         self.by_op: dict[tf.Operation, Node] = {}
         self.inlined: dict[tf.Operation, tuple[list[Tensor], Node]] = {}
+        self.calls: dict[Node, list[Node]] = {}
         self.bodies: dict[Loop, _Reader] = {}
         self._outputs: dict[tf.Operation, list[Tensor]] = {}
         self._inliner = Inliner(self.nodes, self._add, self._pass_on)
@@ -197,6 +199,7 @@ class _Reader:
             return None
         count = len(self.nodes)
         outputs = self._inliner.inline(node)[0]
+        self.calls[node] = self.nodes[count:]
         del self.nodes[count:]
         return outputs
 
@@ -258,7 +261,7 @@ class _Reader:
                 sizer.pass_on(source, slot.result, private.static_shape(entrance.result), slot.following is None)
         view = View(body.nodes, [], [], [], len(body.nodes), by_op=body.by_op)
         node.loop = loop = Loop(node, view, slots, parts.body, self._caller, {body.by_op[op] for op in parts.plumbing})
-        self.bodies[loop] = body
+        self.bodies[loop], loop.calls = body, body.calls
         self._stacks.find_forward(loop, self._depth)
         if loop.forward is not None:
             loop.trips = loop.forward.trips
@@ -303,7 +306,7 @@ class _Reader:
             # When the trace ends, TensorFlow makes every stateful op run, in the order of their making.
             return not private.is_stateful(op)
         # Callers hold the outputs of a call, but only Identity ops after a cond, which can be rerouted.
-        return not self._inliner.is_stateful(op) or (op.type not in CALLS and not self._session_is_open)
+        return not self._inliner.functions.is_stateful(op) or (op.type not in CALLS and not self._session_is_open)
 
     @cached_property
     def _session_is_open(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from gradcheckpoint.graph.loops import CARRIED, Held, Loop, all_loops, unwrapped
 from gradcheckpoint.graph.view import Tensor, View
 from gradcheckpoint.plan import buffers, keeps, needs, scoped
+from gradcheckpoint.plan.loop_calls import classify_calls
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 
@@ -30,7 +31,8 @@ def classify_bodies(view: View, patterns: Sequence[re.Pattern[str]], asked: Coll
         conditions[loop] = needs.find_needs(body, ())
         buffers.find_buffers(body)
         keeps.find_keeps(body, [t for node in body.nodes for t in node.outputs if id(t.real) in asked], ())
-        loop.cost = loop.trips * sum(node.cost for node in body.nodes)
+        classify_calls(loop, patterns if loop.forward is None else ())
+        loop.cost = loop.trips * sum(map(loop.cost_of, body.nodes))
         for stack in loop.stacks:
             stack.dropped = stack.index is not None and stack.held not in read
         size_stacks(loop)

@@ -145,7 +145,8 @@ class LoopPlanner:
             for restack in plan.restacks:
                 node = restack.backward.node
                 # A comparison may turn out differently on a recomputed input.
-                is_exact = any(copy.kind is Kind.STEP or copy.type in COMPARES for copy in restack.copies)
+                parts = (part for copy in restack.copies for part in plan.loop.calls.get(copy, (copy,)))
+                is_exact = any(part.kind is Kind.STEP or part.type in COMPARES for part in parts)
                 slots = [s for s in restack.invariants if is_exact or restack.backward.slot_for(s) is None]
                 add_inputs(node, (slot.start for slot in slots))
                 keeps.keep((slot.start for slot in slots), f"read by the copies in {node.name}")
@@ -187,7 +188,7 @@ class LoopPlanner:
 
     def _cost(self, loop: Loop) -> float:
         times = prod(other.trips for other in self._paths[loop])
-        return times * sum(node.cost for restack in self._restacks[loop] for node in restack.copies)
+        return times * sum(loop.cost_of(node) for restack in self._restacks[loop] for node in restack.copies)
 
     def _peak(self) -> int:
         buffers.find_buffers(self._view)

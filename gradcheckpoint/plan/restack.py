@@ -8,7 +8,7 @@ from enum import IntEnum
 from math import inf
 
 from gradcheckpoint.graph.facts import COMPARES, PURE, SWITCHES, Kind
-from gradcheckpoint.graph.loops import CARRIED, CHANGED, INVARIANT, Loop, Slot, Stack, parts_of, references, unwrapped
+from gradcheckpoint.graph.loops import CARRIED, CHANGED, INVARIANT, Loop, Slot, Stack, references, unwrapped
 from gradcheckpoint.graph.view import Node, Tensor
 from gradcheckpoint.plan import keeps, scoped
 from gradcheckpoint.plan.cut import cheapest_cover
@@ -105,10 +105,10 @@ class Restacker:
         """A copy may round differently, so a gradient that tests two values for equality gets the originals."""
         popped = {stack.pops[self._backward]: value for value, stack in self._stacks.items()}
         for node in self._loop.body.nodes:
-            if any(part.type in COMPARES for part in parts_of(node)):
+            if any(part.type in COMPARES for part in self._loop.parts_of(node)):
                 keeps.keep((t for t in node.inputs if t.is_float), f"{node.name} may take its maximum or minimum")
         for node in self._backward.body.nodes:
-            if any(map(_tests_equality, parts_of(node))):
+            if any(map(_tests_equality, self._backward.parts_of(node))):
                 sources = (popped.get(_behind_views(tensor).node.op) for tensor in node.inputs if tensor.is_float)
                 keeps.keep(filter(None, sources), "the gradient may test it for equality")
             if _tests_equality(node):
@@ -160,7 +160,8 @@ class Restacker:
         if node.kept or node in self._loop.plumbing or (tensor.kept and not node.constant):
             return None
         if not (node.alias or node.constant or tensor in self._retaken):
-            is_allowed = effort is Effort.ALL or (effort is Effort.LIGHT and node.kind is not Kind.HEAVY)
+            is_heavy = any(part.kind is Kind.HEAVY for part in self._loop.calls.get(node, (node,)))
+            is_allowed = effort is Effort.ALL or (effort is Effort.LIGHT and not is_heavy)
             if tensor not in node.makes or not (is_allowed or tensor in self.scoped.recomputed):
                 return None
         return [*node.inputs, *self._pivots(node)]

@@ -1,0 +1,71 @@
+"""The functions that conds, calls and loops run, and what a second run of each would do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.graph import private, walk
+from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+WHILES = frozenset({"While", "StatelessWhile"})
+INLINED = CALLS | {"If", "StatelessIf", "Case", "StatelessCase"}
+_COMPILED = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate", "_noinline")
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function, with the ops that its results and its side effects need."""
+
+    graph: Any
+    ops: list[tf.Operation]
+    opaque: bool  # it cannot be shown as plain ops
+    stateful: bool  # a second run would draw again or repeat a side effect
+
+
+class Functions:
+    """Reads each function once."""
+
+    def __init__(self) -> None:
+        self._bodies: dict[str, Body] = {}
+
+    def bodies(self, op: tf.Operation) -> list[Body]:
+        """Return the functions that ``op`` may call."""
+        if op.type in CALLS:
+            names = [op.get_attr("f").name]
+        elif op.type in WHILES:
+            names = [op.get_attr("body").name, op.get_attr("cond").name]
+        elif op.type.endswith("If"):
+            names = [op.get_attr("then_branch").name, op.get_attr("else_branch").name]
+        else:
+            names = [branch.name for branch in op.get_attr("branches")]
+        for name in names:
+            if name not in self._bodies:
+                self._bodies[name] = self._read_body(private.function_body(op, name))
+        return [self._bodies[name] for name in names]
+
+    def must_stay(self, op: tf.Operation) -> bool:
+        """Return whether a cond or a call would act differently as the ops of its bodies."""
+        attributes = op.node_def.attr
+        return (
+            any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)
+            or (op.type.endswith("If") and op.inputs[0].dtype != tf.bool)
+            or any(body.opaque for body in self.bodies(op))
+        )
+
+    def is_stateful(self, op: tf.Operation) -> bool:
+        """Return whether a second run of ``op`` would draw again or repeat a side effect."""
+        if op.type in INLINED or op.type == "While":
+            return any(body.stateful for body in self.bodies(op))
+        return kind_of(op.type) is Kind.DRAW or walk.has_effect(op)
+
+    def _read_body(self, graph: Any) -> Body:
+        ops = walk.in_order([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
+        needed = set(ops)
+        # Whether an effect that nothing waits for happens depends on how TensorFlow runs the function.
+        loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
+        opaque = loose or any(op.type in ENTERS for op in ops)
+        return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
