@@ -8,12 +8,15 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
+import faulthandler
 import gc
 import multiprocessing
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -23,7 +26,7 @@ from tools import promises, random_graphs
 from tools.random_graphs import Recipe
 
 _MOST_SHRINKS = 30
-_PATIENCE = 600  # seconds for one graph, after which its process has crashed or hangs
+_PATIENCE = 300  # seconds for one graph
 
 
 def draw(count: int, seed: int) -> list[Recipe]:
@@ -91,9 +94,34 @@ def examine(recipe: Recipe) -> collections.Counter[str]:
     return tally
 
 
-def _freeze() -> None:
+def _run_twin(recipe: Recipe) -> bool:
+    return bool(promises.twin_of(recipe))
+
+
+def _spare_the_collector() -> None:
     gc.freeze()  # or every full collection walks through all of TensorFlow's modules
     gc.set_threshold(20_000)
+
+
+def _within_patience(function: Callable[[Recipe], Any], recipe: Recipe) -> Any:
+    faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+    return function(recipe)
+
+
+class Worker:
+    """Another process, as a bad graph can take TensorFlow's down with it."""
+
+    def __init__(self) -> None:
+        self._pool: ProcessPoolExecutor | None = None
+
+    def run(self, function: Callable[[Recipe], Any], recipe: Recipe) -> Any:
+        """Return ``function(recipe)``, or None if the process crashes or hangs."""
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _spare_the_collector)
+        try:
+            return self._pool.submit(_within_patience, function, recipe).result()
+        except BrokenProcessPool:
+            self._pool = None
+            return None
 
 
 def main() -> int:
@@ -104,16 +132,18 @@ def main() -> int:
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
-    # A bad graph can take TensorFlow's process down with it, so the checks run in another, which the pool replaces.
-    with multiprocessing.get_context("spawn").Pool(1, _freeze, maxtasksperchild=500) as pool:
-        for recipe in draw(arguments.count, arguments.seed):
-            if tally["graphs"] == arguments.count or time.monotonic() > deadline:
-                break
-            try:
-                tally += pool.apply_async(examine, [recipe]).get(_PATIENCE)
-            except multiprocessing.TimeoutError:
-                print(f"FAILED with a crash or a hang: {recipe}", flush=True)
-                tally.update(graphs=1, failed=1)
+    worker = Worker()
+    for recipe in draw(arguments.count, arguments.seed):
+        if tally["graphs"] == arguments.count or time.monotonic() > deadline:
+            break
+        if (counts := worker.run(examine, recipe)) is not None:
+            tally += counts
+        elif worker.run(_run_twin, recipe):
+            print(f"FAILED with a crash or a hang: {recipe}", flush=True)
+            tally.update(graphs=1, failed=1)
+        else:
+            print(f"plain TensorFlow crashes or hangs on {recipe}", flush=True)
+            tally.update(unsupported=1)
     print(
         f"seed {arguments.seed}: {tally['graphs']} graphs checked, {tally['failed']} failed; {tally['recomputing']} "
         f"rewrites recomputed something; {tally['unsupported']} more graphs do not run in plain TensorFlow"
