@@ -86,3 +86,20 @@ def test_a_call_in_a_branch_that_is_not_taken_gives_nothing(setting, result):
         return layers(setting, tf.sin, lambda layer, h, flag: tf.cond(flag, lambda: layer(h), lambda: ones(h)))
 
     check(build, setting)
+
+
+@pytest.mark.parametrize("setting", [Setting(), Setting(functional=True)], ids=str)
+def test_the_result_of_an_inlined_call_can_still_be_fetched(setting):
+    """Grappler then inlines the call too, and aborts the process if one of its names is taken."""
+    with setting.graph() as graph:
+        (x, values), kernel = feed(64, 16), setting.variable(16, 16)
+        with gradcheckpoint.scope():
+            h = tf.function(lambda h: tf.sin(tf.tanh(h @ kernel)))(x)
+        loss = mean_square(tf.tanh(h @ kernel))
+        plain = tf.gradients(loss, kernel)
+        with session() as opened:
+            expected = opened.run([h, *plain], values)
+        ours = gradcheckpoint.gradients(loss, kernel)
+        assert copies(graph)
+        with session() as opened:
+            assert_close(opened.run([h, *ours], values), expected)

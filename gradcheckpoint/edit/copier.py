@@ -62,7 +62,7 @@ class Copier:
         self._remaining -= 1
         if self._remaining < 0:
             raise CycleError(f"copying {node.name} would exceed the planned number of ops, so the copier stopped")
-        name = f"{node.name}/copy" if is_copy else node.name
+        name = f"{self._name(node)}/copy" if is_copy else self._name(node)
         near = node.op if node.placed else node.near
         if node.op is None:
             with self._graph.name_scope(name), self._graph.device(near.device):
@@ -77,6 +77,10 @@ class Copier:
         if not is_copy:
             self._originals[node] = made
         return made
+
+    def _name(self, node: Node) -> str:
+        """A call may still be fetched. Grappler then inlines it too, and aborts if a name that it wants is taken."""
+        return node.name if node.op is None or node.op.graph is self._graph else f"{node.name}/inlined"
 
     def _clone(
         self, node: Node, name: str, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], is_copy: bool
@@ -94,7 +98,7 @@ class Copier:
         if node.scope is not None and not is_copy:
             attributes[marks.SCOPE].s = marks.encode(node.scope).encode()
         if is_copy:
-            attributes[marks.COPY_OF].s = marks.encode(node.name).encode()
+            attributes[marks.COPY_OF].s = marks.encode(self._name(node)).encode()
         op = private.create_op(self._graph, node_def, inputs, list(dict.fromkeys(controls)))
         private.inherit(op, model)
         if model.graph is not self._graph:

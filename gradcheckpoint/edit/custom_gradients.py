@@ -70,4 +70,4 @@ def _matched(pairs: list[tuple[tf.Operation, tf.Operation]]) -> dict[str, tf.Ten
 
 
 def _is_made_from(op: tf.Operation, traced: tf.Operation) -> bool:
-    return op.type == traced.type and (marks.read(op, marks.COPY_OF) or op.name).endswith(f"/{traced.name}")
+    return op.type == traced.type and (marks.read(op, marks.COPY_OF) or op.name).endswith(f"/{traced.name}/inlined")
