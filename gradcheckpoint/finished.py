@@ -18,7 +18,7 @@ import tensorflow as tf
 from gradcheckpoint.engine import Request, analyze_request
 from gradcheckpoint.errors import CheckpointWarning
 from gradcheckpoint.graph import private, private_trace, walk
-from gradcheckpoint.graph.inline import INLINED
+from gradcheckpoint.graph.functions import INLINED
 from gradcheckpoint.options import Memory, Options
 from gradcheckpoint.report import Report
 

@@ -46,10 +46,7 @@ def apply_plan(
         t.name for step in plan.steps if step.node.type in _PASS_ON for t in step.node.inputs if not step.node.placed
     }
     bypassed = [tensor for tensor in journal.bypassed if tensor.name not in passed_on]
-    unfeedable = list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
-    for tensor in unfeedable:
-        graph.prevent_feeding(tensor)
-    return unfeedable
+    return list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
 
 
 def _leave_out_held(view: View) -> None:

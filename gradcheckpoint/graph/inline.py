@@ -14,11 +14,9 @@ import tensorflow as tf
 
 from gradcheckpoint.graph import marks, private, private_tape
 from gradcheckpoint.graph.facts import kind_of
-from gradcheckpoint.graph.functions import CALLS, INLINED, WHILES, Body, Functions
+from gradcheckpoint.graph.functions import CALLS, WHILES, Body, Functions
 from gradcheckpoint.graph.loops import unwrapped
 from gradcheckpoint.graph.view import Branch, Node, Tensor, spec, synthetic
-
-__all__ = ["INLINED", "Inliner"]
 
 
 @dataclass(frozen=True)

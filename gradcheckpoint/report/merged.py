@@ -7,7 +7,7 @@ from typing import Any
 
 from gradcheckpoint.graph import cycles, defs, private_files
 from gradcheckpoint.graph.facts import NEXT_ITERATIONS, PASSES_ON, Kind, kind_of
-from gradcheckpoint.graph.inline import INLINED
+from gradcheckpoint.graph.functions import INLINED
 
 Sources = Mapping[str, list[str]]
 
