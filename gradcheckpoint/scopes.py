@@ -12,6 +12,7 @@ import tensorflow as tf
 from gradcheckpoint.edit.replay import replaying
 from gradcheckpoint.errors import CheckpointWarning, ConfigError
 from gradcheckpoint.graph import marks, private
+from gradcheckpoint.quoting import show
 
 _warned_of_eager = False
 
@@ -30,7 +31,7 @@ def scope(name: Any = None, *, replay_random: bool = True) -> Any:
     if callable(name):
         return _scope(None, replay_random)(name)
     if name is not None and not isinstance(name, str):
-        raise ConfigError(f"a scope's name must be a string; got {name!r:.80}")
+        raise ConfigError(f"a scope's name must be a string; got {show(name)}")
     return _scope(name, replay_random)
 
 

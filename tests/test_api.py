@@ -345,3 +345,27 @@ def test_a_scope_deeper_than_pythons_stack():
                 h = tf.tanh(h)
         gradcheckpoint.gradients(tf.reduce_sum(h), [w])
     assert len(copies(graph)) == 1500
+
+
+def test_wrong_arguments_are_named():
+    with Setting().graph():
+        model = chain(Setting())
+        train_op = v1.train.GradientDescentOptimizer(0.1).minimize(model.loss)
+        with pytest.raises(gradcheckpoint.ConfigError, match="targets holds only variables"):
+            gradcheckpoint.rewrite(model.loss, model.variables)
+        with pytest.raises(gradcheckpoint.ConfigError, match="The loss comes first"):
+            gradcheckpoint.rewrite(train_op, model.loss)
+        with pytest.raises(gradcheckpoint.ConfigError, match="keep: a huge integer is not a tensor"):
+            gradcheckpoint.rewrite(model.loss, train_op, keep=[10**5000])
+
+
+@pytest.mark.parametrize("length", [2**28, 2**31, 2**36])
+def test_a_step_too_large_to_count_is_refused(length):
+    with Setting().graph():
+        x, kernel = v1.placeholder(tf.float32, [None, 4], "x"), Setting().variable(4, 4)
+        h = x @ kernel
+        for _ in range(8):
+            h = tf.nn.softmax(tf.matmul(h, h, transpose_b=True)) @ h
+        loss = mean_square(h)
+        with pytest.raises(gradcheckpoint.ConfigError, match="too large"):
+            gradcheckpoint.gradients(loss, kernel, memory="auto", shapes={"x": (length, 4)})

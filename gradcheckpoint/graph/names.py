@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.quoting import show
 
 
 def element_of(graph: tf.Graph, item: Any, role: str) -> Any:
@@ -19,10 +20,10 @@ def element_of(graph: tf.Graph, item: Any, role: str) -> Any:
         return graph.as_graph_element(item)
     except (KeyError, ValueError, TypeError) as error:
         if not isinstance(item, str):
-            raise ConfigError(f"{role}: {item!r:.120} is not a tensor or an op of the loss's graph") from error
+            raise ConfigError(f"{role}: {show(item)} is not a tensor or an op of the loss's graph") from error
         close = difflib.get_close_matches(item, [op.name for op in graph.get_operations()[:20_000]], n=1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise ConfigError(f"{role}: the graph has no tensor or op named {item!r:.120}{hint}") from None
+        raise ConfigError(f"{role}: the graph has no tensor or op named {show(item)}{hint}") from None
 
 
 def tensor_of(graph: tf.Graph, item: Any, role: str) -> tf.Tensor:
@@ -30,6 +31,8 @@ def tensor_of(graph: tf.Graph, item: Any, role: str) -> tf.Tensor:
     element = element_of(graph, item, role)
     if not isinstance(element, tf.Operation):
         return element
+    if not element.outputs and role == "loss":
+        raise ConfigError(f"loss: {element.name} has no value. The loss comes first, and the train op second")
     if len(element.outputs) != 1:
         raise ConfigError(f"{role}: {element.name} has {len(element.outputs)} outputs; name one, as in 'name:0'")
     return element.outputs[0]

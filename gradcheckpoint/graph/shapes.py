@@ -142,12 +142,12 @@ class Sizer:
 
     def _ask(self, node: Node, node_def: Any, values: list[Any]) -> list[tuple[Partial, Any]]:
         with self._scratch.as_default():
-            stand_ins = [
-                tf.compat.v1.placeholder(tensor.dtype, tensor.shape) if value is None else tf.constant(value)
-                for tensor, value in zip(node.inputs, values)
-            ]
             node_def.name = self._scratch.unique_name("op")
             try:
+                stand_ins = [
+                    tf.compat.v1.placeholder(tensor.dtype, tensor.shape) if value is None else tf.constant(value)
+                    for tensor, value in zip(node.inputs, values)
+                ]
                 op = private.create_op(self._scratch, node_def, stand_ins)
             except (ValueError, TypeError, tf.errors.OpError):
                 return []  # the assumed sizes do not fit together, or the op wants a reference

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterable
 from math import prod
 
+from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.graph import costs
 from gradcheckpoint.graph.facts import ALIAS_IF_SAME_SIZE, OVERWRITES, PURE, SWITCHES, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 from gradcheckpoint.plan.needs import predicate_of
 
 _FOLDED_BYTES = 10 * 2**20  # TensorFlow folds a constant expression up to this size, and keeps it between steps
+_MOST_BYTES = 2**62  # the simulator counts in 64 bits
 _RESIDENT = frozenset({Kind.CONSTANT, Kind.VARIABLE, Kind.READ, Kind.FEED})
 _FILLS = frozenset({"Fill", "ZerosLike", "OnesLike", "Zeros"})
 
@@ -20,6 +22,10 @@ def find_buffers(view: View) -> None:
     """Set the fields of nodes and tensors that the simulator reads."""
     for node in view.nodes:
         describe(node)
+    made = [tensor for node in view.nodes for tensor in node.makes]
+    if sum(tensor.size for tensor in made) > _MOST_BYTES:
+        largest = max(made, key=lambda tensor: tensor.size)
+        raise ConfigError(f"the step is too large to plan: {largest.name} has the shape {largest.shape}. Check shapes=")
     _ignore_lighter_branches(view)
 
 

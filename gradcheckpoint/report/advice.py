@@ -50,7 +50,8 @@ def idle_scopes(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]]
                 off_path[scope_name(mark)] = None
     if off_path:
         names = ", ".join(list(off_path)[:5]) + (f" and {len(off_path) - 5} more" if len(off_path) > 5 else "")
-        return [f"scope {names} is not on the gradient's path, so it saves nothing"]
+        subject = "a scope without a name" if names == "scope" else f"scope {names}"
+        return [f"{subject} is not on the gradient's path, so it saves nothing"]
     if required and not on_path:
         return ['no scope lies on the gradient\'s path, so nothing is recomputed. Add scopes, or pass memory="auto"']
     return []
