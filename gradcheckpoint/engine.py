@@ -21,7 +21,7 @@ from gradcheckpoint.graph.read import read
 from gradcheckpoint.graph.variables import watch_variables
 from gradcheckpoint.graph.view import Tensor, View
 from gradcheckpoint.options import Options
-from gradcheckpoint.plan import buffers, keeps, needs, order, prepare, scoped, split
+from gradcheckpoint.plan import buffers, constants, keeps, needs, order, prepare, scoped, split
 from gradcheckpoint.plan.choose import choose
 from gradcheckpoint.plan.gates import add_gates
 from gradcheckpoint.plan.loop_memory import classify_bodies
@@ -172,6 +172,7 @@ def _analyze_view(
     if wants_more or find_scoped().recomputed:
         prepare.snapshot(view, dict.fromkeys(unpaired))
         prepare.tie_comparisons(view)
+        constants.free_constants(view)
         prepare.read_shapes_early(view, conditions)
         tick()
         chosen = choose(view, find_scoped, options.memory, before.peak, notable, tick)

@@ -12,6 +12,7 @@ from tensorflow.python.keras.layers.legacy_rnn import rnn_cell_impl as cells
 import gradcheckpoint
 from gradcheckpoint import engine
 from gradcheckpoint.edit import loop_copies
+from gradcheckpoint.graph import walk
 from gradcheckpoint.plan.cut import cheapest_cover
 from tests import support
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
@@ -141,6 +142,16 @@ def test_the_saving_is_real_and_predicted(setting):
     assert ours < 0.25 * plain
     assert report.peak_before == pytest.approx(plain, rel=0.2)
     assert report.peak_after == pytest.approx(ours, rel=0.3)
+
+
+def test_the_gradient_of_a_large_mean_is_not_held_through_the_loop():
+    with Setting().graph():
+        x = v1.placeholder(tf.float32, [128, 200, 128])
+        loss = mean_square(v1.nn.dynamic_rnn(cells.LSTMCell(128), x, dtype=tf.float32)[0])
+        gradients = tf.gradients(loss, v1.trainable_variables())
+        gradcheckpoint.rewrite(loss, gradients, memory="auto")
+    (tile,) = (op for op in walk.ancestors([gradients[0].op]) if op.type == "Tile")
+    assert any(op.type == "Exit" for op in walk.ancestors([tile]))
 
 
 @flows
