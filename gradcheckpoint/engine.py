@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint import microbatches
+from gradcheckpoint.edit import custom_gradients
 from gradcheckpoint.edit.apply import apply_plan
 from gradcheckpoint.edit.loop_copies import LoopJournal
 from gradcheckpoint.edit.loops import apply_loop_plans, attaching_functions, publish_body, tie_constants
@@ -84,6 +85,7 @@ class Analysis:
                 tie_constants(self.view.loop, version)
             for body, op in self.around:
                 publish_body(body, op, journal)
+        custom_gradients.rebind(self.graph)
         for plan in self.loops:
             unfeedable += plan.bypassed()
         for tensor in unfeedable:

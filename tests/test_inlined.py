@@ -32,6 +32,14 @@ def in_a_cond(layer, h, flag):
     return tf.cond(flag, lambda: layer(h), lambda: h)
 
 
+def in_a_loop(layer, h, flag):
+    return tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, tf.sin(layer(h))), (0, h))[1]
+
+
+def in_a_cond_in_a_loop(layer, h, flag):
+    return in_a_loop(lambda h: in_a_cond(layer, h, flag), h, flag)
+
+
 def layers(setting, activation, wrap):
     (h, values), flag = feed(64, 16), v1.placeholder(tf.bool, [])
     kernels = [setting.variable(16, 16) for _ in range(2)]
@@ -41,7 +49,7 @@ def layers(setting, activation, wrap):
     return Model(mean_square(h), kernels, [{**values, flag: True}, {**values, flag: False}])
 
 
-@pytest.mark.parametrize("wrap", [in_a_call, in_a_cond])
+@pytest.mark.parametrize("wrap", [in_a_call, in_a_cond, in_a_loop, in_a_cond_in_a_loop])
 @pytest.mark.parametrize(
     "activation",
     [reads_its_argument, reads_an_intermediate, reads_a_value_of_its_own, tf.nn.silu],

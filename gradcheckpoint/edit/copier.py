@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradcheckpoint.edit import custom_gradients, synthetic
+from gradcheckpoint.edit import synthetic
 from gradcheckpoint.errors import CycleError
 from gradcheckpoint.graph import cycles, marks, private
 from gradcheckpoint.graph.view import Branch, Node, Tensor
@@ -101,8 +101,6 @@ class Copier:
             attributes[marks.COPY_OF].s = marks.encode(self._name(node)).encode()
         op = private.create_op(self._graph, node_def, inputs, list(dict.fromkeys(controls)))
         private.inherit(op, model)
-        if model.graph is not self._graph:
-            custom_gradients.rebind(op)
         for output, known in zip(op.outputs, model.outputs):
             if private.static_shape(output) != private.static_shape(known):
                 output.set_shape(known.shape)

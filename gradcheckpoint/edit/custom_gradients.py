@@ -1,10 +1,11 @@
-"""Keep a ``tf.custom_gradient`` usable after its op has been taken out of a function's body.
+"""Keep a ``tf.custom_gradient`` usable after its op has been taken out of a function, or put in a new one.
 
 Its gradient function is a closure over the tensors of the trace that made the body, and those mean nothing outside it.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -16,18 +17,27 @@ from gradcheckpoint.graph.facts import PURE, SUMS, Kind, kind_of
 _ATTRIBUTE = "_gradient_op_type"
 
 
-def rebind(op: tf.Operation) -> None:
-    """If ``op`` has a custom gradient, let that read the tensors around ``op`` in place of the traced ones."""
-    if not _name(op).startswith("CustomGradient"):
-        return
+def rebind(graph: tf.Graph) -> None:
+    """Let the custom gradients in the functions of ``graph`` read the tensors around whichever op they are given."""
+    nodes = (node for function in private.function_defs(graph) for node in function.node_def)
+    for name in {node.attr[_ATTRIBUTE].s.decode() for node in nodes if _ATTRIBUTE in node.attr}:
+        closure = private.registered_gradient(name) if name.startswith("CustomGradient") else None
+        if closure is not None and not isinstance(closure, _Rebound):
+            private.replace_gradient(name, _Rebound(closure))
 
-    def gradient(op: tf.Operation, *upstream: Any) -> Any:
-        closure = private.registered_gradient(_name(op))
-        function = tf.function(lambda: closure(op, *upstream), autograph=False).get_concrete_function()
-        function.set_external_captures([_counterpart(tensor, op) for tensor in function.captured_inputs])
+
+class _Rebound:
+    def __init__(self, closure: Callable[..., Any]) -> None:
+        self._closure = closure
+
+    def __call__(self, op: tf.Operation, *upstream: Any) -> Any:
+        function = tf.function(lambda: self._closure(op, *upstream), autograph=False).get_concrete_function()
+        captured = function.captured_inputs
+        counterparts = [_counterpart(tensor, op) for tensor in captured]
+        if all(new is old for new, old in zip(counterparts, captured)):
+            return self._closure(op, *upstream)
+        function.set_external_captures(counterparts)
         return function()
-
-    private.set_gradient_function(op, gradient)
 
 
 def _name(op: tf.Operation) -> str:
@@ -39,6 +49,8 @@ def _counterpart(tensor: tf.Tensor, op: tf.Operation) -> tf.Tensor:
     home = getattr(tensor, "graph", None)
     if home is None or not home.building_function or home in private.enclosing_graphs(op.graph):
         return tensor
+    if home in private.enclosing_graphs(tf.compat.v1.get_default_graph()):  # an upstream gradient
+        return tensor
     known = _matched([(traced, op) for traced in home.get_operations() if _name(traced) == _name(op)])
 
     def lacking(other: tf.Operation) -> list[tf.Operation]:
@@ -49,7 +61,7 @@ def _counterpart(tensor: tf.Tensor, op: tf.Operation) -> tf.Tensor:
         if kind_of(other.type) not in (*PURE, Kind.CONSTANT):
             raise GradientError(
                 f"the custom gradient of {marks.describe(op)} reads {other.name} in a function that an earlier rewrite "
-                "has inlined. Take all gradients first, and then call rewrite once"
+                "has replaced. Take all gradients first, and then call rewrite once"
             )
         inputs, attributes = [known[source.name] for source in other.inputs], dict(other.node_def.attr)
         made = op.graph.create_op(other.type, inputs, name=other.name, attrs=attributes)
@@ -64,10 +76,6 @@ def _matched(pairs: list[tuple[tf.Operation, tf.Operation]]) -> dict[str, tf.Ten
         for old, new in zip(traced.inputs, op.inputs):
             if old.name not in known:
                 known[old.name] = new
-                if _is_made_from(new.op, old.op) and old.op.type not in SUMS:
+                if new.op.type == old.op.type and old.op.type not in SUMS:
                     pairs.append((old.op, new.op))
     return known
-
-
-def _is_made_from(op: tf.Operation, traced: tf.Operation) -> bool:
-    return op.type == traced.type and (marks.read(op, marks.COPY_OF) or op.name).endswith(f"/{traced.name}/inlined")

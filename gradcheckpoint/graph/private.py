@@ -79,11 +79,16 @@ def gradient_function(op: tf.Operation) -> Any:
 
 
 def registered_gradient(name: str) -> Any:
-    return ops.gradient_registry.lookup(name)
+    """Return the gradient function of this name, or None if another process registered it."""
+    return ops.gradient_registry._registry.get(name, {}).get("type")
 
 
-def set_gradient_function(op: tf.Operation, function: Callable[..., Any]) -> None:
-    op._gradient_function = function
+def replace_gradient(name: str, function: Callable[..., Any]) -> None:
+    ops.gradient_registry._registry[name]["type"] = function
+
+
+def function_defs(graph: tf.Graph) -> list[Any]:
+    return [function.cached_definition for function in graph._functions.values()]
 
 
 def context_of(op: tf.Operation) -> Any:
