@@ -161,3 +161,31 @@ def test_a_failure_leaves_the_call_in_place(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             rewritten(model, SCOPES, gradients)
         assert [gradient.op.inputs[0].name for gradient in gradients] == sources
+
+
+def test_a_call_that_gives_the_targets_is_named_as_the_reason():
+    with SCOPES.graph():
+        model = wrapped(SCOPES, called)
+        report = rewritten(model, SCOPES)[1]
+    assert any("gives a target" in entry.reason for entry in report.kept)
+
+
+@pytest.mark.filterwarnings("ignore:no scope lies")
+def test_a_loop_in_a_call_that_must_stay_is_listed_as_unknown():
+    with SCOPES.graph():
+        model = wrapped(SCOPES, called, step=lambda h, weights: tf.nn.dropout(layers(h, weights), 0.25))
+        report = gradients_and_report(model, SCOPES)[1]
+    assert any(entry.name.startswith("the stacks of a loop in") for entry in report.unknown_sizes)
+
+
+@plainest
+@pytest.mark.parametrize("is_new", BOTH)
+def test_a_session_that_has_run_already_stays_right(wrap, is_new):
+    with SCOPES.graph():
+        model = wrapped(SCOPES, wrap)
+        gradients = [tf.identity(gradient) for gradient in tf.gradients(model.loss, model.variables)]
+        with session() as opened:
+            plain = opened.run(gradients, model.feeds[0])
+            ours = gradients_and_report(model, SCOPES)[0] if is_new else rewritten(model, SCOPES, gradients)[0]
+            assert_close(opened.run(ours, model.feeds[0]), plain)
+            assert_close(opened.run(gradients, model.feeds[0]), plain)

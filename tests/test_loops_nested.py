@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import gradcheckpoint
+from gradcheckpoint.edit import loop_copies
 from tests import support
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
 from tests.test_loops import check_loop, flows, in_loop, layers, looped, modes, rewritten
@@ -167,3 +168,72 @@ def test_later_gradients_reach_a_variable_three_loops_deep():
         later = tf.gradients(loss, weight)
         with session() as opened:
             assert_close(opened.run(first + later), plain * 2)
+
+
+@flows
+@pytest.mark.parametrize("is_new", BOTH)
+def test_a_session_that_has_run_already_stays_right(setting, is_new):
+    with setting.graph():
+        model = nested(setting)
+        gradients = tf.gradients(model.loss, model.variables)
+        with session() as opened:
+            plain = opened.run(gradients, model.feeds[0])
+            ours = rewritten(model, setting, None if is_new else gradients)[0]
+            assert_close(opened.run(ours, model.feeds[0]), plain)
+            assert_close(opened.run(gradients, model.feeds[0]), plain)
+
+
+@flows
+def test_a_failure_leaves_the_old_results(setting, monkeypatch):
+    real, calls = loop_copies.recompute, []
+
+    def failing(*arguments):
+        calls.append(real(*arguments))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return calls[-1]
+
+    with setting.graph():
+        model = nested(setting)
+        gradients = tf.gradients(model.loss, model.variables)
+        with session() as opened:
+            plain = opened.run(gradients, model.feeds[0])
+        monkeypatch.setattr(loop_copies, "recompute", failing)
+        with pytest.raises(KeyboardInterrupt):
+            rewritten(model, setting, gradients)
+        later = tf.gradients(model.loss, model.variables)
+        with session() as opened:
+            assert_close(opened.run(gradients + later, model.feeds[0]), plain * 2, 1e-5)
+
+
+@pytest.mark.parametrize("jit_compile", BOTH)
+def test_a_nested_loop_in_a_function(jit_compile):
+    weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(8)]
+    x = tf.constant(data(512, 16))
+
+    def outer(h):
+        context = tf.cos(h)
+        return repeat(lambda h: layers(tf.sin(h + context), weights), h, 16, maximum_iterations=16)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = mean_square(repeat(outer, x, 4, maximum_iterations=4))
+        return tape.gradient(loss, weights)
+
+    functions = tf.function(step), gradcheckpoint.function(step, memory="auto", jit_compile=jit_compile)
+    assert_close(*(function(x) for function in functions), 1e-3)
+    peaks = [gradcheckpoint.measure.peak_bytes(lambda f=f: f(x), repeats=1) for f in functions]
+    assert peaks[1] < 0.6 * peaks[0]
+
+
+@pytest.mark.parametrize("is_first", BOTH)
+def test_gradients_of_the_gradients_of_a_nested_loop(is_first):
+    results = []
+    for gradients in (tf.gradients, gradcheckpoint.gradients):
+        with Setting(functional=True).graph():
+            model = nested(Setting(), (2, 2), count=1)
+            first = (gradients if is_first else tf.gradients)(model.loss, model.variables)
+            second = (tf.gradients if is_first else gradients)(sum(map(mean_square, first)), model.variables)
+            with session() as opened:
+                results.append(opened.run(second, model.feeds[0]))
+    assert_close(*results)

@@ -62,6 +62,14 @@ class Functions:
             return any(body.stateful for body in self.bodies(op))
         return kind_of(op.type) is Kind.DRAW or walk.has_effect(op)
 
+    def has_loop(self, op: tf.Operation) -> bool:
+        """Return whether a functional loop lies in a cond or a call, at any depth."""
+        pending = [op]
+        for other in pending:
+            if other.type in INLINED:
+                pending += [inner for body in self.bodies(other) for inner in body.ops]
+        return any(other.type in WHILES for other in pending)
+
     def _read_body(self, graph: Any) -> Body:
         ops = walk.in_order([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
         needed = set(ops)

@@ -161,6 +161,9 @@ class _Reader:
             return result
         node.effect = walk.has_effect(op)
         self._declare(node, op.outputs)
+        hands_out_lists = node.type in INLINED and any(tensor.dtype == "variant" for tensor in node.outputs)
+        if hands_out_lists and self._inliner.functions.has_loop(op):
+            self.sizer.unknown.append(Held(node, 0, "variant", 0, (), label=f"the stacks of a loop in {node.name}"))
         if node.type in WHILES:
             self._read_body(node, anatomy.of_while(op), {t.ref(): mine for t, mine in zip(op.inputs, node.inputs)})
         elif parts:

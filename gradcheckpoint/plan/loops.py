@@ -237,7 +237,9 @@ class LoopPlanner:
 
     def _reason(self, loop: Loop, stack: Stack, is_planned: bool) -> str:
         if loop not in self._restackers:
-            return "a loop in a gradient, or whose gradient cannot be edited, is left as it is"
+            if loop.forward is None and not loop.gradients():
+                return "its gradient lies in a call or a cond that cannot be inlined, such as one that gives a target"
+            return "a loop in a gradient, or one whose gradient lies in another loop or branch, is left as it is"
         buffer = max(stack.value.buffers, key=lambda buffer: buffer.size, default=stack.value)
         if twins(loop).get(buffer, buffer).node.type == CARRIED:
             return "the state that it carries"
