@@ -189,3 +189,15 @@ def test_a_session_that_has_run_already_stays_right(wrap, is_new):
             ours = gradients_and_report(model, SCOPES)[0] if is_new else rewritten(model, SCOPES, gradients)[0]
             assert_close(opened.run(ours, model.feeds[0]), plain)
             assert_close(opened.run(gradients, model.feeds[0]), plain)
+
+
+@pytest.mark.filterwarnings("ignore:no scope lies")
+@pytest.mark.parametrize("has_gpu", BOTH)
+def test_a_call_that_a_gpu_kernel_replaces_stays_a_call(has_gpu, monkeypatch):
+    def offered(function, h, flag):
+        return tf.function(function, autograph=False, experimental_attributes={"api_implements": "cell"})(h)
+
+    with SCOPES.graph():
+        model = wrapped(SCOPES, offered)
+        monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [kind] * has_gpu)
+        assert bool(in_loop(gradients_and_report(model, SCOPES)[1].recomputed)) != has_gpu

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private, walk
+from gradcheckpoint.graph import private, private_loops, walk
 from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -54,6 +54,7 @@ class Functions:
             any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)
             or (op.type.endswith("If") and op.inputs[0].dtype != tf.bool)
             or any(body.opaque for body in self.bodies(op))
+            or (op.type in CALLS and _has_gpu_kernel(op))
         )
 
     def is_stateful(self, op: tf.Operation) -> bool:
@@ -77,3 +78,9 @@ class Functions:
         loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
         opaque = loose or any(op.type in ENTERS for op in ops)
         return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
+
+
+def _has_gpu_kernel(call: tf.Operation) -> bool:
+    """On a GPU, Grappler swaps the loop of a Keras 2 LSTM or GRU for cuDNN, but only as long as it is a call."""
+    attributes = private_loops.function_attributes(call, call.get_attr("f").name)
+    return "api_implements" in attributes and bool(tf.config.list_physical_devices("GPU"))

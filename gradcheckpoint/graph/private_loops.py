@@ -95,6 +95,14 @@ def attach_functions(op: tf.Operation) -> None:
                 pending += graph.get_operations()
 
 
+def function_attributes(op: tf.Operation, name: str) -> Any:
+    """Return the attributes of the function ``name`` that ``op`` calls."""
+    graph = op.graph
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name).cached_definition.attr
+
+
 def blank_function(graph: Any, outer: tf.Graph) -> Any:
     """Return an empty function in ``outer`` that is named after ``graph``, and may call what ``graph`` does."""
     with outer.as_default():
