@@ -172,3 +172,14 @@ def test_a_slice_of_a_variable_is_sized_in_a_body():
         report = gradcheckpoint.analyze(loss, tf.gradients(loss, [table, weight]), memory="100%", shapes={ids: (9, 5)})
     assert {entry.name: entry.shape for entry in report.kept}["while/rows:0"] == (9, 5, 24)
     assert not report.unknown_sizes
+
+
+@settings(resource=BOTH)
+@pytest.mark.parametrize("wrap", [branched, branched_twice])
+def test_a_v1_branch_gets_stacks_of_its_own(setting, wrap, capfd):
+    def build(setting):
+        bias = setting.variable(8)
+        return stepped(setting, wrap, lambda h, weights: layers(tf.sin(layers(h, weights) + bias), weights))
+
+    assert stacked_per_step(check_loop(build, setting), 32 * 16 * 8 * 4) < 2.5
+    assert "topological" not in capfd.readouterr().err

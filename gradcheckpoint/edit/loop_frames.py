@@ -10,7 +10,7 @@ from gradcheckpoint.edit import loop_copies
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.loop_copies import LoopJournal, clone, limit_iterations
 from gradcheckpoint.graph import anatomy, private, private_loops, walk
-from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS
+from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
 from gradcheckpoint.graph.loops import Loop
 from gradcheckpoint.plan.loops import LoopPlan
 from gradcheckpoint.plan.restack import Restack
@@ -29,12 +29,12 @@ def edit_frames(outermost: LoopPlan, journal: LoopJournal) -> None:
 
 def _restack(loop: Loop, restack: Restack, journal: LoopJournal) -> None:
     backward = restack.backward
-    push, pop = restack.model.push, restack.model.pops[backward]
+    pop = restack.model.pops[backward]
     enter = [op for op in anatomy.handle_path(pop) if op.type in ENTERS][-1]
     counter = _counter(backward)
     with private_loops.beside(pop):
         pivot = tf.raw_ops.Identity(input=counter.outputs[1], name=f"{counter.name}/pivot").op
-    have = {value: _add_stack(value.real, push, pop, journal) for value in restack.added}
+    have = {value: _add_stack(value.real, s.push, s.pops[backward], journal) for value, s in restack.added.items()}
     for slot in restack.invariants:
         inside, present = slot.inside.real, backward.slot_for(slot)
         outside = slot.start.real if inside is None else inside.op.inputs[0]
@@ -52,15 +52,10 @@ def _restack(loop: Loop, restack: Restack, journal: LoopJournal) -> None:
                 journal.replace_control(reader, old, have[stack.value].op)
         for reader in private.control_readers(stack.push):
             _stop_waiting(reader, stack.push, journal)
-    if restack.reads_references:
-        _finish_before_exits(backward, copies, journal)
-
-
-def _stop_waiting(op: tf.Operation, control: tf.Operation, journal: LoopJournal) -> None:
-    journal.remove_control(op, control)
-    if op.type == "ControlTrigger" and not op.control_inputs:  # with no inputs, it lies outside the loop's frame
-        for reader in private.control_readers(op):
-            journal.remove_control(reader, op)
+    # A Switch reads no values, and Grappler makes a cycle of a control edge from the one on a cond's predicate.
+    readers = [op for op in copies if op.type not in SWITCHES]
+    if restack.reads_references and readers:
+        _finish_before_exits(backward, readers, journal)
 
 
 def _counter(backward: Loop) -> tf.Operation:

@@ -31,7 +31,7 @@ class Restack:
 
     backward: Loop
     dropped: list[Stack]  # it no longer pops these
-    added: list[Tensor]  # these get a stack
+    added: dict[Tensor, Stack]  # these get a stack, each beside one that is pushed in the same iterations
     invariants: list[Slot]  # these it reads from outside
     copies: list[Node]  # in order
     pivots: dict[Node, list[Tensor]]  # for a copy in a cond, what tells it that its branch is taken
@@ -60,6 +60,10 @@ class Restacker:
         self._watched, self._may_add = watched, may_add
         self._stacks = {stack.value: stack for stack in loop.stacks if backward in stack.pops}
         self._wanted = [value for value, stack in self._stacks.items() if value.buffers and not stack.fixed]
+        self._models: dict[int, Stack] = {}  # by the branches in which each is pushed
+        for value, stack in self._stacks.items():
+            if stack.push is not None and (loop.function is None or not value.needs & conditions):
+                self._models.setdefault(loop.body.by_op[stack.push].needs & conditions, stack)
         self._retaken: set[Tensor] = set()  # maxima that are taken again
         self.scoped = scoped.find_scoped(loop.body)
         self._volatile = references(loop.body.nodes, {tensor: tensor for tensor, why in watched.items() if why})
@@ -68,7 +72,7 @@ class Restacker:
 
     def plan(self, effort: Effort) -> Restack | None:
         """Return the plan that stacks least, or None if that is the plain one."""
-        model = next((stack for stack in self._stacks.values() if self._is_unconditional(stack)), None)
+        model = self._models.get(0)
         while model is not None:
             free = {b for value, stack in self._stacks.items() if stack.fixed for b in value.buffers}
             # What is stacked anyway, if only as the next iteration's state, need not be recomputed.
@@ -78,9 +82,6 @@ class Restacker:
             if self._compares_alike(plan):
                 return plan if plan.dropped else None
         return None
-
-    def _is_unconditional(self, stack: Stack) -> bool:
-        return stack.push is not None and not stack.value.needs & self._conditions
 
     def _keep_unrepeatable(self) -> None:
         for node in self._loop.body.nodes:
@@ -191,7 +192,8 @@ class Restacker:
         return cheapest_cover(self._wanted, lambda tensor: self._sources(tensor, effort), price)
 
     def _can_stack(self, tensor: Tensor) -> bool:
-        if not self._may_add or tensor.needs & self._conditions or tensor.dtype in ("resource", "variant"):
+        has_model = tensor.needs & self._conditions in self._models
+        if not (self._may_add and has_model) or tensor.dtype in ("resource", "variant"):
             return False
         node = tensor.node
         if self._loop.function is None and (node in self._loop.plumbing or node.type == CARRIED):
@@ -222,7 +224,7 @@ class Restacker:
         return Restack(
             self._backward,
             dropped,
-            [tensor for node in nodes for tensor in node.outputs if tensor in used],
+            {t: self._models[t.needs & self._conditions] for node in nodes for t in node.outputs if t in used},
             invariants,
             [node for node in nodes if node in copied],
             {node: self._pivots(node) for node in copied},
