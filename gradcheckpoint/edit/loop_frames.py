@@ -58,6 +58,13 @@ def _restack(loop: Loop, restack: Restack, journal: LoopJournal) -> None:
         _finish_before_exits(backward, readers, journal)
 
 
+def _stop_waiting(op: tf.Operation, control: tf.Operation, journal: LoopJournal) -> None:
+    journal.remove_control(op, control)
+    if op.type == "ControlTrigger" and not op.control_inputs:  # with no inputs, it lies outside the loop's frame
+        for reader in private.control_readers(op):
+            journal.remove_control(reader, op)
+
+
 def _counter(backward: Loop) -> tf.Operation:
     return next(node.op for node in backward.body.nodes if node in backward.plumbing and node.op.type == "Switch")
 
