@@ -48,6 +48,7 @@ def test_a_wrong_copy_is_noticed(monkeypatch):
 
 
 FOUND = {
+    "a branch may add its argument to itself": (Recipe((("case", 3, (("add", 2),)), ("dense", 4))), "auto"),
     "a graph loads with a replayed draw in a function": (
         Recipe((("scope", 3, (("loop", 5, (("dropout", 5),)),)),), "functional"),
         "auto",

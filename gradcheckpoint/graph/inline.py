@@ -186,7 +186,11 @@ class Inliner:
             inputs = [seen, step.branch.predicate]
             switch = self._node("Switch", "Switch", inputs, step, [seen, seen], step.caller.controls)
             self._passed_on(seen, switch.outputs[step.branch.taken])
-            seen = step.passed[tensor] = switch.outputs[step.branch.taken]
+            seen = switch.outputs[step.branch.taken]
+            # Grappler makes 2 * x of x + x. If x comes straight from a Switch, it ties the 2 to the false side.
+            if step.branch.taken and seen.dtype not in ("bool", "resource", "variant"):
+                seen = self._pass_on("taken", seen, step, ())
+            step.passed[tensor] = seen
         return seen
 
     def _merge(self, place: _Place, if_false: Tensor, if_true: Tensor) -> Tensor:

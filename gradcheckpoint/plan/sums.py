@@ -12,7 +12,7 @@ def split_sums(view: View, order: list[Node], notable: int) -> list[Node]:
     sums = [
         node
         for node in order
-        if node.type in SUMS and not node.forward and len(node.reads) > 2
+        if node.type in SUMS and not node.forward and min(len(node.inputs), len(node.reads)) > 2
         if node.makes and node.makes[0].nbytes >= notable and node.makes[0].is_float
     ]
     if not sums:
@@ -24,6 +24,8 @@ def split_sums(view: View, order: list[Node], notable: int) -> list[Node]:
     goals = set(view.goals)
     for node in sums:
         total, *terms, last = sorted(node.inputs, key=lambda tensor: position[tensor.node])
+        # In a branch, Grappler may turn x + x into a product that is never alive.
+        terms.insert(0, terms.pop(next((n for n, term in enumerate(terms) if term.buffers != total.buffers), 0)))
         for term in terms:
             partial = synthetic("AddV2", "partial", [total, term], node, node.outputs)
             # A forward term is there long before it is wanted.
