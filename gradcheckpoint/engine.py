@@ -170,6 +170,7 @@ def _analyze_view(
             raise BudgetError("the stacks alone exceed the budget")
         loops, effort = planner.finish(options.memory is not None), planner.effort
         after = Timeline(Schedule.of(order.eager_order(view), view.fetches))
+        wants_more = wants_more or (budget is not None and budget < after.peak)  # a scope in a loop may raise the peak
     must_inline = not all(loop.is_placed for loop in loops)
     if wants_more or find_scoped().recomputed:
         prepare.snapshot(view, dict.fromkeys(unpaired))
@@ -177,7 +178,7 @@ def _analyze_view(
         constants.free_constants(view)
         prepare.read_shapes_early(view, conditions)
         tick()
-        chosen = choose(view, find_scoped, options.memory, before.peak, notable, tick)
+        chosen = choose(view, find_scoped, options.memory, budget, max(before.peak, after.peak), notable, tick)
         if must_inline or _is_worthwhile(chosen, after, wants_more, find_scoped()):
             after, plan = chosen, spell_out(view, chosen)
             add_gates(view, plan, notable)

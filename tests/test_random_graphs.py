@@ -48,6 +48,10 @@ def test_a_wrong_copy_is_noticed(monkeypatch):
 
 
 FOUND = {
+    "the least budget counts a scope in a loop that raises the peak": (
+        Recipe((("dense", 5), ("loop", 0, (("scope_keeping_draws", 0, (("concat", 2),)),)))),
+        "budget",
+    ),
     "a branch may add its argument to itself": (Recipe((("case", 3, (("add", 2),)), ("dense", 4))), "auto"),
     "a graph loads with a replayed draw in a function": (
         Recipe((("scope", 3, (("loop", 5, (("dropout", 5),)),)),), "functional"),

@@ -34,11 +34,12 @@ def choose(
     view: View,
     scoped: Callable[[], Scoped],
     memory: Memory | None,
-    plain_peak: int,
+    budget: int | None,
+    unplanned_peak: int,
     notable: int,
     tick: Callable[[], object],
 ) -> Timeline:
-    """Return the plan that ``memory`` asks for, or raise ``BudgetError``."""
+    """Return the plan that ``memory`` asks for, or raise ``BudgetError``. ``budget`` is in bytes."""
     fence_products(view)
     if memory is None:
         return Timeline(lean_schedule(view, notable), dict.fromkeys(scoped().recomputed, 0.0))
@@ -48,7 +49,6 @@ def choose(
 
     masks = packable_masks(view, notable)
     saved = sum(mask.size for mask in masks) * 7 // 8
-    budget = memory.budget(plain_peak)
     current = search()
     if budget is None:
         if saved > _PACKING_PAYS * current.least_room(nested=memory.goal == "min"):
@@ -68,8 +68,8 @@ def choose(
         current = search()
         plan = current.least_compute(limit)
     plan = plan or current.least_memory(nested=True)
-    # The plain peak needs no margin. But scopes are always followed, and they may raise the peak.
-    enough = max(plain_peak, plan.peak) if scoped().recomputed else plain_peak
+    # The peak without a plan needs no margin. But scopes are always followed, and they may raise the peak.
+    enough = max(unplanned_peak, plan.peak) if scoped().recomputed else unplanned_peak
     if plan.peak > limit and budget < enough:
         need = plan.peak + 1
         minimum = min(max(need + largest, need / (1 - _LEAST_MARGIN)), need / (1 - _MOST_MARGIN))
