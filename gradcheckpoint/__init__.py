@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gradcheckpoint.scopes import exclude_scope, scope
     from gradcheckpoint.tracing import function
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BudgetError",

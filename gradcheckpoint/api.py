@@ -154,7 +154,8 @@ def _request(loss: Any, targets: Any, options: Options) -> Request:
     if any(tf.is_tensor(item) and hasattr(item, "numpy") and not hasattr(item, "op") for item in losses):
         raise ConfigError("loss is an eager tensor, so there is no graph to rewrite; use gradcheckpoint.recompute_grad")
     if all(isinstance(item, tf.Variable) for item in wanted):
-        raise ConfigError("targets holds only variables. Pass their gradients or the train op, or call gradients")
+        message = "targets holds only variables, so nothing is saved. Pass their gradients or the train op"
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
     graph = next((item.graph for item in (*losses, *wanted) if hasattr(item, "graph")), None)
     graph = graph or tf.compat.v1.get_default_graph()
     return Request(

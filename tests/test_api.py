@@ -351,7 +351,7 @@ def test_wrong_arguments_are_named():
     with Setting().graph():
         model = chain(Setting())
         train_op = v1.train.GradientDescentOptimizer(0.1).minimize(model.loss)
-        with pytest.raises(gradcheckpoint.ConfigError, match="targets holds only variables"):
+        with pytest.warns(gradcheckpoint.CheckpointWarning, match="targets holds only variables"):
             gradcheckpoint.rewrite(model.loss, model.variables)
         with pytest.raises(gradcheckpoint.ConfigError, match="The loss comes first"):
             gradcheckpoint.rewrite(train_op, model.loss)
