@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -87,8 +87,10 @@ def replace_gradient(name: str, function: Callable[..., Any]) -> None:
     ops.gradient_registry._registry[name]["type"] = function
 
 
-def function_defs(graph: tf.Graph) -> list[Any]:
-    return [function.cached_definition for function in graph._functions.values()]
+def function_defs(graph: tf.Graph, names: Iterable[str] | None = None) -> list[Any]:
+    """Return the ``FunctionDef`` of each of the graph's functions, or of those named."""
+    with graph.as_default():  # while eager, an imported function would be registered process-wide
+        return [graph._functions[name].cached_definition for name in names or graph._functions]
 
 
 def context_of(op: tf.Operation) -> Any:

@@ -100,7 +100,7 @@ def function_attributes(op: tf.Operation, name: str) -> Any:
     graph = op.graph
     while graph._get_function(name) is None:
         graph = graph.outer_graph
-    return graph._get_function(name).cached_definition.attr
+    return private.function_defs(graph, [name])[0].attr
 
 
 def blank_function(graph: Any, outer: tf.Graph) -> Any:
