@@ -1,6 +1,6 @@
 """The promises that the rewrite of a random graph must keep.
 
-The *twin* is the graph with plain gradients. Each mode is held against it, on a graph that is built anew or, which is
+The *twin* is the graph with plain gradients. Each mode is held against it, on a graph as it was built or, which is
 quicker and is what the commands do, loaded from the twin's ``GraphDef``. All of them run the same fetches in the same
 order, so that seeded draws line up.
 """
@@ -52,9 +52,11 @@ class Twin:
 
     step: Step
     graph_def: v1.GraphDef
+    needs: list[set[str]]
     values: dict
     effects: dict
     passed: set[bytes]  # two modes may give the very same graph, which is run only once
+    is_plain: bool = True  # whether ``step.graph`` is still as it was built
 
 
 @contextlib.contextmanager
@@ -133,8 +135,11 @@ def _rewrite(step: Step, options: dict) -> Step:
 
 
 def _rewritten(recipe: Recipe, options: dict, twin: Twin, loaded: bool) -> Step:
-    if loaded or recipe.entry in _REWRITES:
-        return _rewrite(_load(twin) if loaded else _build(recipe), options)
+    if loaded:
+        return _rewrite(_load(twin), options)
+    if recipe.entry in _REWRITES:
+        step, twin.is_plain = dataclasses.replace(twin.step) if twin.is_plain else _build(recipe), False
+        return _rewrite(step, options)
     try:
         return _build(recipe, options)
     except gradcheckpoint.BudgetError as error:
@@ -208,7 +213,7 @@ def twin_of(recipe: Recipe) -> Twin:
         raise UnsupportedError(f"{type(error).__name__}: {error}") from error
     if not step.present or not all(np.isfinite(value).all() for group in values.values() for value in group):
         raise UnsupportedError("the plain gradients are missing or not finite")
-    return Twin(step, step.graph.as_graph_def(add_shapes=True), values, effects, set())
+    return Twin(step, step.graph.as_graph_def(add_shapes=True), _feeds_needed(step), values, effects, set())
 
 
 def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> bool:
@@ -221,7 +226,7 @@ def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> b
     assert kinds == plain_kinds, f"gradients of {kinds} tensors, not {plain_kinds}"
     key = step.graph.as_graph_def().SerializeToString(deterministic=True)
     if key not in twin.passed:
-        for mine, plain in zip(_feeds_needed(step), _feeds_needed(twin.step)):
+        for mine, plain in zip(_feeds_needed(step), twin.needs):
             assert mine <= plain, f"a fetch needs the new feeds {mine - plain}"
         values, effects = _run(step)
         assert effects == twin.effects, f"side effects ran {effects} times, not {twin.effects}"
@@ -235,9 +240,9 @@ def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> b
 
 
 def trials(recipe: Recipe) -> list[tuple[str, bool]]:
-    """Return each mode, and whether its graph is loaded. Which mode builds it anew varies with the recipe."""
-    anew = MODES[zlib.crc32(repr(recipe).encode()) % len(MODES)]
-    return [(mode, mode != anew) for mode in MODES]
+    """Return each mode, and whether its graph is loaded. Which mode gets it as it was built varies with the recipe."""
+    built = MODES[zlib.crc32(repr(recipe).encode()) % len(MODES)]
+    return [(mode, mode != built) for mode in MODES]
 
 
 def check(recipe: Recipe) -> int:
