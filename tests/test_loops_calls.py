@@ -60,6 +60,7 @@ def test_a_second_rewrite_and_later_gradients(wrap):
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS[:2])
+@pytest.mark.usefixtures("no_holes")
 def test_the_saving_is_real_and_predicted(wrap):
     plain, ours, report = measured(lambda setting: stepped(setting, wrap, rows=512, width=16, trips=60), SCOPES)
     assert ours < 0.3 * plain
@@ -134,6 +135,7 @@ def test_a_pure_call_in_a_v1_loop():
 
 
 @pytest.mark.parametrize("how", ["called", "branched", "compiled"])
+@pytest.mark.usefixtures("no_holes")
 def test_in_a_function(how):
     weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(6)]
     x, wrap = tf.constant(data(512, 16)), branched if how == "branched" else called

@@ -85,6 +85,7 @@ def test_gradients_are_the_plain_ones(setting, wrap):
 
 
 @wrappers
+@pytest.mark.usefixtures("no_holes")
 def test_the_saving_is_real_and_predicted(wrap):
     results, peaks = [], []
     for is_ours in BOTH:
@@ -104,6 +105,7 @@ def test_the_saving_is_real_and_predicted(wrap):
 
 
 @wrappers
+@pytest.mark.usefixtures("no_holes")
 def test_in_a_function_with_dropout_and_a_side_effect(wrap):
     weights, bias = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(4)], tf.Variable(data(16))
     counter, x = tf.Variable(0), tf.constant(data(512, 16))

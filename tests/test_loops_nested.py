@@ -65,6 +65,7 @@ def test_an_inner_loop_stacks_only_its_state(setting, trips):
 
 
 @flows
+@pytest.mark.usefixtures("no_holes")
 def test_the_saving_in_an_inner_loop_is_real_and_predicted(setting):
     plain, ours, report = measured(lambda setting: nested(setting, (4, 20), rows=512, width=16, count=4), setting)
     assert ours < 0.3 * plain
@@ -207,6 +208,7 @@ def test_a_failure_leaves_the_old_results(setting, monkeypatch):
 
 
 @pytest.mark.parametrize("jit_compile", BOTH)
+@pytest.mark.usefixtures("no_holes")
 def test_a_nested_loop_in_a_function(jit_compile):
     weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(8)]
     x = tf.constant(data(512, 16))
