@@ -10,7 +10,7 @@ from gradcheckpoint.edit.copier import Copier, Made
 from gradcheckpoint.edit.data_gates import DataGates
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.verify import verify_graph, verify_plan
-from gradcheckpoint.graph import cycles, private
+from gradcheckpoint.graph import cycles, private, walk
 from gradcheckpoint.graph.view import Node, View
 from gradcheckpoint.plan.steps import Plan, Step
 
@@ -95,10 +95,9 @@ class _Editor:
         """Leave each inlined op without readers, those that the targets do not need included, so it never runs."""
         for op, (outputs, end) in view.inlined.items():
             for old, new in zip(op.outputs, outputs):
-                for reader in old.consumers():
-                    for slot, tensor in enumerate(reader.inputs if reader not in view.inlined else ()):
-                        if tensor is old:
-                            self._journal.set_input(reader, slot, self.copier.tensor(new))
+                for reader, slot in walk.places_of(old):
+                    if reader not in view.inlined:
+                        self._journal.set_input(reader, slot, self.copier.tensor(new))
             for reader in private.control_readers(op):
                 if reader not in view.inlined:
                     self._journal.replace_control(reader, op, self.copier.original(end).op)

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.edit.journal import Journal
-from gradcheckpoint.graph import marks, private, private_loops
+from gradcheckpoint.graph import marks, private, private_loops, walk
 from gradcheckpoint.graph.facts import ENTERS
 from gradcheckpoint.graph.loops import Loop
 from gradcheckpoint.graph.view import Tensor
@@ -78,11 +78,8 @@ def recompute(
             output.set_shape(tensor.real.shape)
             have.setdefault(tensor, output)
     for stack in restack.dropped:
-        popped = stack.pops[backward].outputs[-1]
-        for reader in popped.consumers():
-            for slot, tensor in enumerate(reader.inputs):
-                if tensor is popped:
-                    journal.set_input(reader, slot, have[stack.value])
+        for reader, slot in walk.places_of(stack.pops[backward].outputs[-1]):
+            journal.set_input(reader, slot, have[stack.value])
     return copies
 
 

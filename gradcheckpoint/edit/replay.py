@@ -94,10 +94,8 @@ def restore_draws(value: tf.Tensor, replaced: Replaced) -> tuple[tf.Tensor, list
         draw, shape = replaced.pop(op)
         draws.append(draw)
         private.set_input(draw, 0, shape)
-        for reader in op.outputs[0].consumers():
-            for slot, tensor in enumerate(reader.inputs):
-                if tensor.op is op:
-                    private.set_input(reader, slot, draw.outputs[0])
+        for reader, slot in walk.places_of(op.outputs[0]):
+            private.set_input(reader, slot, draw.outputs[0])
         if value.op is op:
             value = draw.outputs[0]
     return value, draws

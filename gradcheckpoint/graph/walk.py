@@ -38,6 +38,12 @@ def descendants(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
     return found
 
 
+def places_of(tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
+    """Return each op that takes ``tensor``, with the slot in which it does."""
+    readers = dict.fromkeys(tensor.consumers())
+    return [(op, slot) for op in readers for slot, other in enumerate(op.inputs) if other is tensor]
+
+
 def in_order(roots: Iterable[tf.Operation]) -> list[tf.Operation]:
     """Return ``roots`` and all that they need in an order in which they can run, or raise ``CycleError``."""
     found = ancestors(roots)
