@@ -438,17 +438,21 @@ def test_a_failure_leaves_the_old_results(setting, module, stage, monkeypatch):
         assert in_loop(gradcheckpoint.analyze(model.loss, gradients).recomputed)
 
 
-@flows
-@pytest.mark.parametrize("is_new", BOTH)
-def test_a_session_that_has_run_already_stays_right(setting, is_new):
+def check_after_a_run(build, setting, is_new):
     with setting.graph():
-        model = short(setting)
+        model = build(setting)
         gradients = tf.gradients(model.loss, model.variables)
         with session() as opened:
             plain = opened.run(gradients, model.feeds[0])
             ours = rewritten(model, setting, None if is_new else gradients)[0]
             assert_close(opened.run(ours, model.feeds[0]), plain)
             assert_close(opened.run(gradients, model.feeds[0]), plain)
+
+
+@flows
+@pytest.mark.parametrize("is_new", BOTH)
+def test_a_session_that_has_run_already_stays_right(setting, is_new):
+    check_after_a_run(short, setting, is_new)
 
 
 @flows

@@ -8,7 +8,7 @@ import gradcheckpoint
 from gradcheckpoint.edit import loop_copies
 from tests import support
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
-from tests.test_loops import check_loop, flows, in_loop, layers, looped, modes, rewritten
+from tests.test_loops import check_after_a_run, check_loop, flows, in_loop, layers, looped, modes, rewritten
 
 
 def repeat(step, h, trips, **options):
@@ -174,14 +174,7 @@ def test_later_gradients_reach_a_variable_three_loops_deep():
 @flows
 @pytest.mark.parametrize("is_new", BOTH)
 def test_a_session_that_has_run_already_stays_right(setting, is_new):
-    with setting.graph():
-        model = nested(setting)
-        gradients = tf.gradients(model.loss, model.variables)
-        with session() as opened:
-            plain = opened.run(gradients, model.feeds[0])
-            ours = rewritten(model, setting, None if is_new else gradients)[0]
-            assert_close(opened.run(ours, model.feeds[0]), plain)
-            assert_close(opened.run(gradients, model.feeds[0]), plain)
+    check_after_a_run(nested, setting, is_new)
 
 
 @flows
