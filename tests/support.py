@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
 import gradcheckpoint
-from gradcheckpoint import measure
+from tests.allocator import peak_of
 
 v1 = tf.compat.v1
 MIB = 2**20
@@ -147,4 +147,4 @@ def check(build, setting, tolerance=1e-4, must_copy=True, config=None, **options
 def peak(targets, values=None):
     """The allocator's peak for one step of the default graph."""
     with session() as opened:
-        return measure.peak_bytes(lambda: opened.run(targets, values))
+        return peak_of(lambda: opened.run(targets, values))

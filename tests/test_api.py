@@ -27,7 +27,6 @@ v1 = tf.compat.v1
 SCOPES = Setting()
 
 
-@pytest.mark.usefixtures("no_holes")
 def test_scopes_free_memory_under_default_settings():
     with SCOPES.graph():
         model = chain(SCOPES, 36, rows=16384, per_scope=6)
@@ -38,7 +37,6 @@ def test_scopes_free_memory_under_default_settings():
 
 
 @settings(BOTH, memory=[None])
-@pytest.mark.usefixtures("no_holes")
 def test_weight_noise_is_not_drawn_ahead_and_needs_no_new_feed(setting):
     with setting.graph():
         training = v1.placeholder(tf.bool, [])
@@ -59,7 +57,6 @@ def test_weight_noise_is_not_drawn_ahead_and_needs_no_new_feed(setting):
 
 @settings(BOTH, memory=[None])
 @pytest.mark.parametrize("kind", ["cond", "case"])
-@pytest.mark.usefixtures("no_holes")
 def test_scopes_inside_a_branch(setting, kind):
     def build(setting):
         index = v1.placeholder(tf.int32, [])

@@ -7,6 +7,7 @@ import pytest
 
 pytest.importorskip("tabulate")
 
+from tests.allocator import without_holes
 from tools import benchmark, benchmark_models, benchmark_report, benchmark_runs
 
 
@@ -16,8 +17,10 @@ def test_a_small_model_runs_in_every_kind_of_mode(monkeypatch, tmp_path, capsys)
     results = tmp_path / "results.json"
     modes = ["recompute_grad", "recompute_grad-function", "scopes", "auto", "1%"]
 
-    assert benchmark.main(["--modes", *modes, "--repeats", "1", "--timed-repeats", "1", "--json", str(results)]) == 0
+    with without_holes():
+        status = benchmark.main(["--modes", *modes, "--repeats", "1", "--timed-repeats", "1", "--json", str(results)])
 
+    assert status == 0
     rows = {row["mode"]: row for row in json.loads(results.read_text())}
     assert list(rows) == ["plain", *modes]
     assert rows["plain"]["peak_bytes"] >= 16 * 8192 * 8 * 4

@@ -3,7 +3,7 @@ import tensorflow.compat.v1 as tf
 from example_modules import import_example
 
 import gradcheckpoint
-from gradcheckpoint import measure
+from tests.allocator import peak_of
 
 example = import_example("bert_finetune", needs="bert")
 
@@ -31,7 +31,7 @@ def gradients_and_peak(differentiate):
                 values = session.run(gradients, dict(zip(inputs, batch)))
                 runs.append(np.concatenate([getattr(value, "values", value).ravel() for value in values]))
 
-            return runs, measure.peak_bytes(step, repeats=1)
+            return runs, peak_of(step)
 
 
 def test_a_scope_per_layer_gives_the_same_gradients_in_a_quarter_of_the_memory():

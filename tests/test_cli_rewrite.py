@@ -11,9 +11,9 @@ import tensorflow as tf
 from saved_graphs import FEED, SHAPE, command, output, read_meta, refusal, report_of, save
 from support import BOTH, assert_close, settings, v1
 
-from gradcheckpoint import measure
 from gradcheckpoint.files import parse
 from gradcheckpoint.graph import defs
+from tests.allocator import peak_of
 from tools import benchmark_models, benchmark_runs
 
 AUTO = (*SHAPE, "--memory", "auto")
@@ -64,7 +64,7 @@ def test_the_transformer_is_predicted_and_fits_its_budget(tmp_path):
     def run(name):
         with restored(tmp_path / name, tmp_path / "model") as session:
             gradients = v1.get_collection("all")
-            return measure.peak_bytes(lambda: session.run(gradients), repeats=1), session.run(gradients)
+            return peak_of(lambda: session.run(gradients)), session.run(gradients)
 
     (plain_peak, plain), (peak, ours) = run("model.meta"), run("small.meta")
     assert predicted == pytest.approx(plain_peak, rel=0.1)

@@ -9,15 +9,14 @@ from function_steps import ROWS, WIDTH, compare, count_copies, descend, kernels,
 from support import assert_close, data, mean_square
 
 import gradcheckpoint
-from gradcheckpoint import measure
 from gradcheckpoint.graph import walk
+from tests.allocator import peak_of
 
 pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")
 both_compilers = pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 
 
 @both_compilers
-@pytest.mark.usefixtures("no_holes")
 def test_48_layers_peak_under_a_third(xla):
     weights, x = kernels(48, 32), tf.constant(data(8192, 32))
 
@@ -27,7 +26,7 @@ def test_48_layers_peak_under_a_third(xla):
         return tape.gradient(loss, weights)
 
     ours, plain = gradcheckpoint.function(step, memory="auto", jit_compile=xla), tf.function(step, jit_compile=xla)
-    peaks = [measure.peak_bytes(lambda function=function: function(x), repeats=2) for function in (ours, plain)]
+    peaks = [peak_of(lambda function=function: function(x), repeats=2) for function in (ours, plain)]
     # XLA asks for one piece, for which the allocator may hand out a free one of up to twice the size.
     assert peaks[0] < (0.5 if xla else 0.33) * peaks[1]
     assert_close(ours(x), plain(x))
@@ -261,7 +260,6 @@ def test_gradient_penalty(xla):
     compare(build, jit_compile=xla)
 
 
-@pytest.mark.usefixtures("no_holes")
 def test_both_halves_of_a_gan_step_save_memory():
     def build():
         generator, critic = kernels(2, 32), kernels(16, 32, seed=30)
@@ -279,7 +277,7 @@ def test_both_halves_of_a_gan_step_save_memory():
 
     x = tf.constant(data(4096, 32))
     ours, plain = compare(build, [(x,)] * 2, "50%", autograph=False), tf.function(build()[0], autograph=False)
-    assert measure.peak_bytes(lambda: ours(x)) < 0.6 * measure.peak_bytes(lambda: plain(x))
+    assert peak_of(lambda: ours(x)) < 0.6 * peak_of(lambda: plain(x))
     assert 0.2 < ours.report.peak_after / ours.report.peak_before <= 0.5
 
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 from support import assert_close, data
 
 import gradcheckpoint
-from gradcheckpoint import measure
 from gradcheckpoint.hosts.keras import enable
+from tests.allocator import peak_of
 
 pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")
 IS_KERAS_3 = keras.__version__ >= "3"
@@ -43,14 +43,13 @@ def fit_both(plain, ours, x=None, y=None, tolerance=1e-4, **arguments):
 
 
 @pytest.mark.skipif(not IS_KERAS_3, reason="the target is set for Keras 3")
-@pytest.mark.usefixtures("no_holes")
 def test_20_blocks_peak_under_035_and_reach_the_same_weights():
     plain, ours, _ = twins(lambda: stack(20, 32))
     x, y = tf.constant(data(4096, 32)), tf.constant(data(4096, 32, seed=1))
     peaks = []
     for model in (plain, ours):
         tf.random.set_seed(1)
-        peaks.append(measure.peak_bytes(lambda model=model: model.train_on_batch(x, y), repeats=2))
+        peaks.append(peak_of(lambda model=model: model.train_on_batch(x, y), repeats=2))
     assert peaks[1] < 0.35 * peaks[0]
     assert_close(ours.get_weights(), plain.get_weights(), 1e-3)
 

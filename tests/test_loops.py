@@ -15,6 +15,7 @@ from gradcheckpoint.edit import loop_copies
 from gradcheckpoint.graph import walk
 from gradcheckpoint.plan.cut import cheapest_cover
 from tests import support
+from tests.allocator import peak_of
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
 from tools import promises
 from tools.random_graphs import Recipe
@@ -131,7 +132,6 @@ def test_items_of_a_fed_sequence_are_sliced_again(setting, time_major):
 
 
 @flows
-@pytest.mark.usefixtures("no_holes")
 def test_the_saving_is_real_and_predicted(setting):
     with setting.graph():
         model = looped(setting, layers, trips=40, rows=1024, width=16, count=6)
@@ -156,7 +156,6 @@ def test_the_gradient_of_a_large_mean_is_not_held_through_the_loop():
 
 
 @flows
-@pytest.mark.usefixtures("no_holes")
 def test_a_few_large_iterations_are_recomputed_one_at_a_time(setting):
     with setting.graph():
         model = looped(setting, layers, trips=8, rows=2048, width=32, count=8)
@@ -502,7 +501,6 @@ def test_a_counter_that_waits_for_its_own_loop_is_no_cycle():
 
 
 @pytest.mark.parametrize("how", ["closed", "tracing", "compiled"])
-@pytest.mark.usefixtures("no_holes")
 def test_a_loop_in_a_function(how):
     weights = [tf.Variable(data(64, 64, seed=seed) / 8) for seed in range(6)]
     x = tf.constant(data(512, 64))
@@ -525,7 +523,7 @@ def test_a_loop_in_a_function(how):
     else:
         ours = gradcheckpoint.function(step, jit_compile=how == "compiled")
     assert_close(ours(x), plain(x))
-    peaks = [gradcheckpoint.measure.peak_bytes(lambda f=f: f(x), repeats=1) for f in (ours, plain)]
+    peaks = [peak_of(lambda f=f: f(x)) for f in (ours, plain)]
     assert peaks[0] < 0.4 * peaks[1]
 
 

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import gradcheckpoint
+from tests.allocator import peak_of
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
 from tests.test_loops import check_loop, in_loop, layers, looped, rewritten
 from tests.test_loops_inlined import SCOPES, branched, branched_in_a_call, called, called_in_a_branch, switched
@@ -60,7 +61,6 @@ def test_a_second_rewrite_and_later_gradients(wrap):
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS[:2])
-@pytest.mark.usefixtures("no_holes")
 def test_the_saving_is_real_and_predicted(wrap):
     plain, ours, report = measured(lambda setting: stepped(setting, wrap, rows=512, width=16, trips=60), SCOPES)
     assert ours < 0.3 * plain
@@ -135,7 +135,6 @@ def test_a_pure_call_in_a_v1_loop():
 
 
 @pytest.mark.parametrize("how", ["called", "branched", "compiled"])
-@pytest.mark.usefixtures("no_holes")
 def test_in_a_function(how):
     weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(6)]
     x, wrap = tf.constant(data(512, 16)), branched if how == "branched" else called
@@ -157,7 +156,7 @@ def test_in_a_function(how):
     for flag in BOTH:
         assert_close(*(function(x, tf.constant(flag)) for function in functions))
     assert counter == (4 * 60 if how == "called" else 0)
-    peaks = [gradcheckpoint.measure.peak_bytes(lambda f=f: f(x, tf.constant(True)), repeats=1) for f in functions]
+    peaks = [peak_of(lambda f=f: f(x, tf.constant(True))) for f in functions]
     assert peaks[1] < 0.6 * peaks[0]
 
 

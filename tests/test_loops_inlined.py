@@ -6,6 +6,7 @@ import tensorflow as tf
 import gradcheckpoint
 from gradcheckpoint.edit import loop_copies
 from tests import support
+from tests.allocator import peak_of
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
 from tests.test_loops import in_loop, layers, rewritten
 from tests.test_loops_nested import repeat
@@ -85,7 +86,6 @@ def test_gradients_are_the_plain_ones(setting, wrap):
 
 
 @wrappers
-@pytest.mark.usefixtures("no_holes")
 def test_the_saving_is_real_and_predicted(wrap):
     results, peaks = [], []
     for is_ours in BOTH:
@@ -105,7 +105,6 @@ def test_the_saving_is_real_and_predicted(wrap):
 
 
 @wrappers
-@pytest.mark.usefixtures("no_holes")
 def test_in_a_function_with_dropout_and_a_side_effect(wrap):
     weights, bias = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(4)], tf.Variable(data(16))
     counter, x = tf.Variable(0), tf.constant(data(512, 16))
@@ -126,7 +125,7 @@ def test_in_a_function_with_dropout_and_a_side_effect(wrap):
         counter.assign(0)
         results.append([value for flag in (True, False) for value in function(x, tf.constant(flag))])
         counts.append(int(counter))
-        peaks.append(gradcheckpoint.measure.peak_bytes(lambda f=function: f(x, tf.constant(True)), repeats=1))
+        peaks.append(peak_of(lambda f=function: f(x, tf.constant(True))))
     tf.random.set_seed(None)
     assert_close(*results)
     assert counts[0] == counts[1]

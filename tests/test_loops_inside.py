@@ -65,7 +65,6 @@ def test_training_is_the_same(setting):
 @pytest.mark.parametrize(
     ("setting", "way"), list(zip([*SETTINGS, *SETTINGS[::2]], ["gradients", "train", "train", "inner", "inner"]))
 )
-@pytest.mark.usefixtures("no_holes")
 def test_the_saving_is_real(setting, way):
     with setting.graph():
         fetches, values, _ = microbatched(setting, way, rows=2048, width=16, depth=24)

@@ -7,6 +7,7 @@ import tensorflow as tf
 import gradcheckpoint
 from gradcheckpoint.edit import loop_copies
 from tests import support
+from tests.allocator import peak_of
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
 from tests.test_loops import check_after_a_run, check_loop, flows, in_loop, layers, looped, modes, rewritten
 
@@ -65,7 +66,6 @@ def test_an_inner_loop_stacks_only_its_state(setting, trips):
 
 
 @flows
-@pytest.mark.usefixtures("no_holes")
 def test_the_saving_in_an_inner_loop_is_real_and_predicted(setting):
     plain, ours, report = measured(lambda setting: nested(setting, (4, 20), rows=512, width=16, count=4), setting)
     assert ours < 0.3 * plain
@@ -201,7 +201,6 @@ def test_a_failure_leaves_the_old_results(setting, monkeypatch):
 
 
 @pytest.mark.parametrize("jit_compile", BOTH)
-@pytest.mark.usefixtures("no_holes")
 def test_a_nested_loop_in_a_function(jit_compile):
     weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(8)]
     x = tf.constant(data(512, 16))
@@ -217,7 +216,7 @@ def test_a_nested_loop_in_a_function(jit_compile):
 
     functions = tf.function(step), gradcheckpoint.function(step, memory="auto", jit_compile=jit_compile)
     assert_close(*(function(x) for function in functions), 1e-3)
-    peaks = [gradcheckpoint.measure.peak_bytes(lambda f=f: f(x), repeats=1) for f in functions]
+    peaks = [peak_of(lambda f=f: f(x)) for f in functions]
     assert peaks[1] < 0.6 * peaks[0]
 
 

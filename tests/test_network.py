@@ -7,8 +7,9 @@ import pytest
 import tensorflow as tf
 
 import gradcheckpoint
-from gradcheckpoint import ConfigError, measure
+from gradcheckpoint import ConfigError
 from gradcheckpoint.network import build, register_layer, registry
+from tests.allocator import peak_of
 
 WIDTH = 64
 ONES = {"class": "linear", "n_out": WIDTH, "forward_weights_init": 1, "is_output_layer": True}
@@ -256,12 +257,11 @@ def rewritten(source, batch, time):
     return network, train_op
 
 
-@pytest.mark.usefixtures("no_holes")
 def test_marked_subnetworks_save_memory():
     def peak(network, train_op):
         feed = network.random_feed(16, 256)
         with session_of(network) as session:
-            return measure.peak_bytes(lambda: session.run(train_op, feed), repeats=1)
+            return peak_of(lambda: session.run(train_op, feed))
 
     plain = build(blocks(), scopes=False)
     plain_peak = peak(plain, plain.minimize(tf.compat.v1.train.GradientDescentOptimizer(0.0)))

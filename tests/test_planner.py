@@ -18,7 +18,6 @@ def megabyte_chain(depth=32, **arguments):
 
 
 @pytest.mark.parametrize(("memory", "most"), [("50%", 17), (12 * MIB, 12), ("10MiB", 10), ("auto", 12), ("min", 8)])
-@pytest.mark.usefixtures("no_holes")
 def test_the_measured_peak_fits(memory, most):
     with PLANNED.graph():
         model, gradients = megabyte_chain()
@@ -113,7 +112,6 @@ def test_cheap_ops_are_recomputed_before_products():
         assert {op.type for op in copies(graph) if not op.name.startswith("gradients")} == {"Sin"}
 
 
-@pytest.mark.usefixtures("no_holes")
 def test_a_shared_kernel_is_summed_as_it_goes():
     def build(setting):
         h, values = feed(4, 512)

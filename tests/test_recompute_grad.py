@@ -9,7 +9,7 @@ from execution import GRAPHS, MODES, SESSIONS, assert_same, is_sparse, run, sess
 
 import gradcheckpoint
 from gradcheckpoint import ConfigError, GradientError, get_recompute_context, recompute_grad, stateless_dropout
-from gradcheckpoint.measure import peak_bytes
+from tests.allocator import peak_of
 
 
 def plain(f):
@@ -539,7 +539,6 @@ def test_sequential_recomputes_every_chain_but_the_last(count, period, again):
 
 
 @pytest.mark.parametrize("mode", ["session", "session_ref", "function", "xla", "eager"])
-@pytest.mark.usefixtures("no_holes")
 def test_memory_is_saved(mode):
     def model(period, variable):
         x = variable(values(2048, 32), trainable=False)
@@ -556,7 +555,7 @@ def test_memory_is_saved(mode):
 
     def peak(period):
         with stepper(mode, functools.partial(model, period)) as step:
-            return peak_bytes(step, repeats=1)
+            return peak_of(step)
 
     assert peak(3) < 0.6 * peak(0)
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from execution import MODES, SESSIONS, assert_same, run, session_graph, stepper, values
 
 from gradcheckpoint import ConfigError, recompute_grad, scan
-from gradcheckpoint.measure import peak_bytes
+from tests.allocator import peak_of
 
 
 def unrolled(step, init, xs, segment=None):
@@ -158,7 +158,6 @@ def test_second_order_gradients():
 
 
 @pytest.mark.parametrize("mode", ["session_v1", "function"])
-@pytest.mark.usefixtures("no_holes")
 def test_memory_grows_like_the_root_of_the_length(mode):
     row = 128 * 64 * 4
 
@@ -173,7 +172,7 @@ def test_memory_grows_like_the_root_of_the_length(mode):
             return forward, [w]
 
         with stepper(mode, model) as step:
-            return peak_bytes(step, repeats=1)
+            return peak_of(step)
 
     assert peak(400) < 5 * 20 * row
 
