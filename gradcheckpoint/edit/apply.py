@@ -14,6 +14,7 @@ from gradcheckpoint.graph import cycles, private, walk
 from gradcheckpoint.graph.view import Node, View
 from gradcheckpoint.plan.steps import Plan, Step
 
+# The ops that a plan adds between a tensor and its readers, such as a gate or a partial sum.
 _PASS_ON = frozenset({"AddV2", "DeepCopy", "Identity", "PackBits"})
 
 
@@ -41,7 +42,7 @@ def apply_plan(
         if view.closed and view.inlined:
             private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in view.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
-    # A feed still reaches the readers of a tensor that only passes through an added op, such as a gate or a sum.
+    # A feed still reaches the readers of a tensor that only passes through an added op.
     passed_on = {
         t.name for step in plan.steps if step.node.type in _PASS_ON for t in step.node.inputs if not step.node.placed
     }

@@ -86,10 +86,8 @@ class Copier:
         self, node: Node, name: str, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], is_copy: bool
     ) -> Made:
         model = node.op
-        node_def = private.NodeDef()
-        node_def.CopyFrom(model.node_def)
+        node_def = private.unwired(model)
         node_def.name = name
-        del node_def.input[:]
         attributes = node_def.attr
         if model.graph is not self._graph:  # from a function's body, whose names mean nothing out here
             attributes.pop("_class", None)

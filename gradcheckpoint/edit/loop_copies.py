@@ -35,10 +35,8 @@ def clone(
 ) -> tf.Operation:
     """Make an op like ``model`` in the default graph, with some attributes changed, or removed by None."""
     graph = tf.compat.v1.get_default_graph()
-    node_def = private.NodeDef()
-    node_def.CopyFrom(model.node_def)
+    node_def = private.unwired(model)
     node_def.name = graph.unique_name(name)
-    del node_def.input[:]
     for key, value in {marks.SCOPE: None, "_output_shapes": None, **attributes}.items():
         node_def.attr.pop(key, None)
         if value is not None:

@@ -11,8 +11,8 @@ import tensorflow as tf
 from gradcheckpoint.functional import context, effects, gates
 from gradcheckpoint.functional.call import Call, result_positions, tensors_in
 from gradcheckpoint.functional.draws import Draws, fresh_seed
-from gradcheckpoint.functional.trace import Trace, move_readers, writers
-from gradcheckpoint.graph import private, private_tape
+from gradcheckpoint.functional.trace import Trace, writers
+from gradcheckpoint.graph import private, private_tape, walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +140,9 @@ def _value_before(handle: tf.Tensor, spec: tf.TensorSpec, users: list[tf.Operati
         with tf.control_dependencies([before]):
             (alias,) = tf.identity_n([handle], name="begin_update")
         private_tape.copy_handle_data(handle, alias)
-        move_readers(handle, alias, users)
+        for op, slot in walk.places_of(handle):
+            if op in users:
+                private.set_input(op, slot, alias)
         if private_tape.orders_side_effects(handle.graph):
             with tf.control_dependencies(users):
                 tf.identity_n([handle], name="end_update")

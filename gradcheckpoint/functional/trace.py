@@ -138,13 +138,6 @@ def writers(handle: tf.Tensor, among: Callable[[tf.Operation], bool]) -> list[tf
     return found
 
 
-def move_readers(old: tf.Tensor, new: tf.Tensor, readers: Iterable[tf.Operation]) -> None:
-    for op in readers:
-        for index, tensor in enumerate(op.inputs):
-            if tensor is old:
-                private.set_input(op, index, new)
-
-
 def _kind(op: tf.Operation) -> str:
     """An op's type, with its switches and rates, such as ``is_training`` and ``alpha``."""
     attrs = sorted(op.node_def.attr.items())

@@ -99,9 +99,13 @@ class Loop:
             parts += [*loop.body.nodes, *(part for call in loop.calls.values() for part in call)]
         return parts
 
+    def ops_of(self, node: Node) -> Sequence[Node]:
+        """Return the nodes that one run of a node of the body consists of: itself, unless it is a cond or a call."""
+        return self.calls.get(node, (node,))
+
     def cost_of(self, node: Node) -> float:
         """Return the time that one run of a node of the body takes."""
-        return sum(part.cost for part in self.calls.get(node, (node,)))
+        return sum(part.cost for part in self.ops_of(node))
 
     def nest(self) -> list[Loop]:
         """Return this loop and those inside it, each after those nested in it."""

@@ -56,6 +56,14 @@ def attr_scope(graph: tf.Graph, name: str, text: str) -> contextlib.AbstractCont
     return graph._attr_scope({name: AttrValue(s=text.encode())})
 
 
+def unwired(op: tf.Operation) -> Any:
+    """Return a copy of the NodeDef of ``op`` without its inputs, as ``create_op`` takes it."""
+    node_def = NodeDef()
+    node_def.CopyFrom(op.node_def)
+    del node_def.input[:]
+    return node_def
+
+
 def create_op(
     graph: tf.Graph, node_def: Any, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation] = ()
 ) -> tf.Operation:

@@ -146,10 +146,8 @@ def register(graph: Any, outer: tf.Graph, without: Collection[tf.Operation] = ()
         return [made[tensor.op].outputs[tensor.value_index] for tensor in tensors]
 
     for op in walk.in_order(op for op in graph.get_operations() if op not in without):
-        node_def = private.NodeDef()
-        node_def.CopyFrom(op.node_def)
-        del node_def.input[:]
-        made[op] = copy_op(op, twin, node_def, mapped(op.inputs), [made[other] for other in op.control_inputs])
+        controls = [made[other] for other in op.control_inputs]
+        made[op] = copy_op(op, twin, private.unwired(op), mapped(op.inputs), controls)
     twin.inputs, twin.outputs = mapped(graph.inputs), mapped(graph.outputs)
     twin.control_outputs = [made[op] for op in graph.control_outputs]
     return private.AttrValue(func=tf.compat.v1.NameAttrList(name=control_flow_util_v2.create_new_tf_function(twin)))

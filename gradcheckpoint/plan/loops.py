@@ -145,7 +145,7 @@ class LoopPlanner:
             for restack in plan.restacks:
                 node = restack.backward.node
                 # A comparison may turn out differently on a recomputed input.
-                parts = (part for copy in restack.copies for part in plan.loop.calls.get(copy, (copy,)))
+                parts = (part for copy in restack.copies for part in plan.loop.ops_of(copy))
                 is_exact = any(part.kind is Kind.STEP or part.type in COMPARES for part in parts)
                 slots = [s for s in restack.invariants if is_exact or restack.backward.slot_for(s) is None]
                 add_inputs(node, (slot.start for slot in slots))

@@ -161,7 +161,7 @@ class Restacker:
         if node.kept or node in self._loop.plumbing or (tensor.kept and not node.constant):
             return None
         if not (node.alias or node.constant or tensor in self._retaken):
-            is_heavy = any(part.kind is Kind.HEAVY for part in self._loop.calls.get(node, (node,)))
+            is_heavy = any(part.kind is Kind.HEAVY for part in self._loop.ops_of(node))
             is_allowed = effort is Effort.ALL or (effort is Effort.LIGHT and not is_heavy)
             if tensor not in node.makes or not (is_allowed or tensor in self.scoped.recomputed):
                 return None
