@@ -527,6 +527,25 @@ def test_a_loop_in_a_function(how):
     assert peaks[0] < 0.4 * peaks[1]
 
 
+def test_xla_knows_the_sizes_of_copies_though_the_batch_is_unknown():
+    weights = [tf.Variable(data(8, 8, seed=seed) / 3) for seed in range(3)]
+
+    def body(i, h):
+        h = tf.nn.experimental.stateless_dropout(layers(h, weights), 0.25, [i, 0])
+        folded = layers(tf.reshape(h, [tf.shape(h)[0] // 2, 2, 8]), weights)
+        return i + 1, tf.ensure_shape(tf.reshape(folded, tf.shape(h)), [None, 8])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = mean_square(tf.while_loop(lambda i, h: i < 9, body, (0, x), maximum_iterations=9)[1])
+        return tape.gradient(loss, weights)
+
+    options = {"jit_compile": True, "input_signature": [tf.TensorSpec([None, 8])]}
+    ours, x = gradcheckpoint.function(step, memory="min", **options), data(64, 8)
+    assert_close(ours(x), tf.function(step, **options)(x))
+    assert in_loop(ours.report.recomputed)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_cover_is_the_cheapest(seed):
     rng = random.Random(seed)

@@ -27,10 +27,9 @@ def apply_plan(
     """
     verify_plan(view, plan)
     _leave_out_held(view)
-    is_compiled = any(private.is_compiled(_real_op(loss.node)) for loss in view.losses)
     with private.bare(graph), Journal() as journal:
         copier = Copier(graph, len(plan.steps) + view.size + len(view.nodes))
-        editor = _Editor(copier, journal, conditions, DataGates(view, conditions) if is_compiled else None)
+        editor = _Editor(copier, journal, conditions, DataGates(view, conditions) if view.compiled else None)
         for step in plan.steps:
             editor.realize(step)
         for op, readers in plan.outside_guards.items():
@@ -56,10 +55,6 @@ def _leave_out_held(view: View) -> None:
     for node in cycles.sort([*view.nodes, *ends], Node.predecessors, repr) if ends else ():
         if node.loop is not None and not node.placed:
             del node.inputs[len(node.op.inputs) :]
-
-
-def _real_op(node: Node) -> tf.Operation:
-    return node.op if node.placed else node.near
 
 
 class _Editor:

@@ -20,9 +20,9 @@ class Call:
     # Whether the gradients leave together. A loop that runs one iteration at a time has no need.
     waits: bool = True
 
-    def run(self, replace: Callable[[Any], Any] = lambda value: value) -> Any:
+    def run(self) -> Any:
         """Call the function on fresh containers, so that one call's changes to a list do not reach the next."""
-        args, kwargs = map_leaves(replace, self.arguments)
+        args, kwargs = map_leaves(lambda value: value, self.arguments)
         return self.function(*args, **kwargs)
 
     def refusal(self, cause: str, remedy: str) -> GradientError:

@@ -12,6 +12,20 @@ import tensorflow as tf
 from gradcheckpoint.graph import private_tape
 
 
+def fenced(value: Any) -> Any:
+    """``value``, from an op that can be waited for. It shares the buffer.
+
+    Grappler regroups ``(a * b) * constant``, after which a wait for ``a * b`` need not be one for ``a`` or ``b``. By
+    then it has dropped the edges that this wait made redundant, such as one from a variable's read to its update.
+    """
+    part = _dense_part(value)
+    if not (part.dtype.is_floating or part.dtype.is_complex):
+        return value
+    if part.shape.rank is None:
+        return _with_dense_part(value, tf.reshape(part, tf.shape(part), name="fence"))
+    return _with_dense_part(value, tf.ensure_shape(part, [None] * part.shape.rank, name="fence"))
+
+
 def signals(values: Sequence[Any]) -> list[tf.Operation]:
     """Ops, in the current branch or loop, that run once ``values`` are there."""
     return [tf.identity(_dense_part(value), name="ready").op for value in values]
@@ -42,8 +56,8 @@ def unless(condition: tf.Tensor, value: Any) -> Any:
 
 
 def can_wait_for_data(value: Any) -> bool:
-    """XLA must know small integer tensors, which may be shapes, when it compiles, and a gate would hide them."""
-    if value.dtype in (tf.resource, tf.variant, tf.string):
+    """XLA must know what a shape follows from when it compiles, and a gate would hide a scalar or a list of sizes."""
+    if value.dtype in (tf.resource, tf.variant, tf.string) or value.shape.rank == 0:
         return False
     return not value.dtype.is_integer or (value.shape.rank or 0) > 1
 

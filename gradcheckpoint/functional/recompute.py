@@ -59,6 +59,9 @@ def run(call: Call, seed: Any = None) -> Any:
     if not linked:
         return result
 
+    for number in linked:
+        private_tape.record_captures(first.sources[number].aliases)
+
     def backward(upstream: list[Any], watched: list[bool] | None) -> list[Any]:
         wanted = [number for index, number in enumerate(linked) if watched is None or watched[index]]
         found = second_call.gradients(first, upstream, wanted, by_tape=watched is not None)

@@ -58,6 +58,9 @@ def scan(step: Step, init: Any, xs: Any, *, segment: int | None = None) -> tuple
         with tf.name_scope("scan"):
             return _scan(_FlatStep(step, name, init, xs), carry, sequences, seed, segment)
 
+    if private_tape.enclosing_loop(tf.compat.v1.get_default_graph()) is not None:
+        # The gradient of a Switch/Merge loop cannot stack the tensor lists of ours, so it makes them anew.
+        return recompute.run(Call(loop, name, ((carry, sequences, seed), {})), seed)
     return (tf.function(loop, autograph=False) if tf.executing_eagerly() else loop)(carry, sequences, seed)
 
 

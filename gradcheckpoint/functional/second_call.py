@@ -26,14 +26,16 @@ _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphK
 def gradients(first: FirstCall, upstream: list[Any], wanted: list[int], *, by_tape: bool) -> dict[int, Any]:
     """The gradients of the sources numbered in ``wanted``, given those of the results."""
     with tf.name_scope("recompute"), tf.device(first.seed.device):
-        return _SecondCall(first, upstream).gradients(wanted, by_tape)
+        second = _SecondCall(first, upstream)
+        with private_tape.reachable(tf.compat.v1.get_default_graph(), [source.tensor for source in first.sources]):
+            return second.gradients(wanted, by_tape)
 
 
 class _SecondCall:
     def __init__(self, first: FirstCall, upstream: list[Any]) -> None:
         self._first = first
         self._used = [index for index, gradient in enumerate(upstream) if gradient is not None]
-        self._upstream = [upstream[index] for index in self._used]
+        self._upstream = [gates.fenced(upstream[index]) for index in self._used]
         self._gate = gates.signals(self._upstream)
         # What each source is called here. In the gradient of a loop or a cond, that is another tensor.
         self._local = [self._stand_in(source.tensor) for source in first.sources]
@@ -51,13 +53,14 @@ class _SecondCall:
         first, trace = self._first, self._trace
         # A tape and tf.gradients do not see all of each other's work on control flow, so use the one that is asking.
         tape = tf.GradientTape(watch_accessed_variables=False)
-        watched = {number: self._watched_as(number) for number in wanted} if by_tape else {}
+        watched = {number: _origin(first.sources[number]) for number in wanted} if by_tape else {}
         draws = Draws(first.draw_seed)
         with tape if by_tape else contextlib.nullcontext():
-            for tensor in watched.values():
+            for number, tensor in watched.items():
                 tape.watch(tensor)
+                private_tape.record_captures(first.sources[number].aliases)
             with self._as_first_time(), context.entered(first.seed, True) as inside, draws.swapping():
-                tensors = tensors_in(first.call.run(self._argument))
+                tensors = tensors_in(first.call.run())
         trace.collect()
         if len(tensors) <= first.positions[-1]:
             raise first.call.mismatch("it returned fewer tensors")
@@ -83,7 +86,8 @@ class _SecondCall:
             leaves = [self._leaves[number] for number in wanted]
             stops = [leaf for leaf in self._leaves if not private_tape.is_reference(leaf)]
             with private_tape.as_ordinary_loop(trace.graph):
-                found = dict(zip(wanted, tf.gradients(results, leaves, self._upstream, stop_gradients=stops)))
+                listed = tf.gradients(results, leaves, self._upstream, name="backward", stop_gradients=stops)
+            found = dict(zip(wanted, listed))
         trace.collect()
         self._move_to_leaves()  # Tapes and custom gradients remember the tensors from before the move.
         self._scratch.finish()
@@ -120,17 +124,13 @@ class _SecondCall:
                 leaves.append(self._scratch.variable(local, gates.after(self._gate, value)))
         return leaves
 
-    def _argument(self, value: Any) -> Any:
-        """In the gradient of a Switch/Merge loop, a loop that the function makes could not reach a forward tensor."""
-        if isinstance(value, tf.Tensor) and private_tape.enclosing_loop(self._trace.graph) is not None:
-            number = self._numbers.get((id(value), False))
-            if number is not None and tf.get_static_value(value) is None:
-                return self._local[number]
-        return value
-
     @contextlib.contextmanager
     def _as_first_time(self) -> Iterator[None]:
-        """Open the scopes that were open around the first call, and keep the second call out of the collections."""
+        """Open the scopes that were open around the first call, and keep the second call out of the collections.
+
+        A TensorArray tells one call of ``tf.gradients`` from another by the last part of an op's name that starts with
+        "gradients". So neither the second call nor its gradient may add such a part to the name of a backward op.
+        """
         first, graph = self._first, self._trace.graph
         lengths = {key: len(graph.get_collection_ref(key)) for key in graph.get_all_collection_keys()}
         counts = private_tape.variable_scope_counts()
@@ -143,7 +143,8 @@ class _SecondCall:
                 counts.update(first.variable_scope_counts)
                 with tf.variable_creator_scope(first.call.forbid_variables):
                     with graph.gradient_override_map(first.gradient_overrides):
-                        yield
+                        with graph.name_scope(None), graph.name_scope("recompute"):
+                            yield
         finally:
             private_tape.variable_scope_counts().clear()
             private_tape.variable_scope_counts().update(counts_now)
@@ -163,10 +164,6 @@ class _SecondCall:
             return self._numbers[id(tensor), True]
         keys = [(id(alias), is_value) for alias in trace.aliases(tensor)]
         return next((self._numbers[key] for key in keys if key in self._numbers), None)
-
-    def _watched_as(self, number: int) -> tf.Tensor:
-        source = self._first.sources[number]
-        return self._stand_in(source.aliases[0]) if source.is_value else self._local[number]
 
     def _leaf_or_self(self, tensor: tf.Tensor) -> tf.Tensor:
         number = self._number(tensor)
@@ -197,8 +194,14 @@ class _SecondCall:
         if self._is_compiled:
             never = gates.never([found[number] for number in awaited])
             return {n: gates.unless(never, g) if gates.can_wait_for_data(g) else g for n, g in found.items()}
+        found = {number: gates.fenced(gradient) for number, gradient in found.items()}
         done = gates.signals([found[number] for number in awaited])
         return {number: gates.after(done, gradient) for number, gradient in found.items()}
+
+
+def _origin(source: Source) -> tf.Tensor:
+    """What a tape must watch. It records the call of a ``tf.function`` as reading this, and not its capture."""
+    return private_tape.captures_in(source.aliases)[-1]
 
 
 def _is_random_state(first: FirstCall, source: Source) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -28,6 +28,23 @@ watch_variable = tape.variable_accessed
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether a ``GradientTape`` that is recording would track an op that reads ``tensor``."""
     return bool(record.should_record_backprop([tensor]))
+
+
+def captures_in(aliases: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The first of ``aliases``, and those after it for as long as each lies in a graph further out."""
+    chain = [aliases[0]]
+    for outer in aliases[1:]:
+        if not is_eager(outer) and outer.graph is chain[-1].graph:
+            break
+        chain.append(outer)
+    return chain
+
+
+def record_captures(aliases: Sequence[tf.Tensor]) -> None:
+    """Tell the tapes that a captured tensor stands for the outer one. The call of a ``tf.function`` omits that."""
+    chain = captures_in(aliases)[::-1]
+    for outer, inner in zip(chain, chain[1:]):
+        inner._record_tape(outer)
 
 
 def serial(item: tf.Operation | tf.Tensor) -> int:
@@ -135,6 +152,24 @@ def as_ordinary_loop(graph: tf.Graph) -> Iterator[None]:
         loop._grad_state = state
 
 
+@contextlib.contextmanager
+def reachable(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> Iterator[None]:
+    """In the gradient of a Switch/Merge loop, let a new loop inside it read forward ``tensors`` that it has popped.
+
+    TensorFlow would hand that loop the popped values, but first refuses an input from another loop.
+    """
+    loop = enclosing_loop(graph)
+    homes = {} if loop is None else {x.op: x.op._get_control_flow_context() for x in tensors if x.name in loop._values}
+    moved = {op: home for op, home in homes.items() if control_flow_util.GetContainingWhileContext(home) is not loop}
+    for op in moved:
+        op._set_control_flow_context(None)
+    try:
+        yield
+    finally:
+        for op, home in moved.items():
+            op._set_control_flow_context(home)
+
+
 def orders_side_effects(graph: tf.Graph) -> bool:
     """Whether ``graph`` will run its stateful ops in the order in which they are made, as a ``tf.function`` does."""
     return bool(getattr(graph, "_add_control_dependencies", False))
@@ -147,15 +182,15 @@ def adopt_outer_captures(graph: tf.Graph) -> None:
     """Mend the gradient of a functional loop or cond after it has captured tensors past its forward graph.
 
     Neither can take an eager tensor, and a cond cannot take one tensor both directly and from its forward graph. An
-    alias in the graph around them is neither.
+    alias in the graph around them is neither. A loop needs one too for a tensor from further out, which a cond around
+    it would capture only later.
     """
     while hasattr(graph, "_forward_graph"):
         outer, inner = list(graph.external_captures), list(graph.internal_captures)
+        is_loop = hasattr(graph, "internal_capture_to_output")
+        near = (graph._forward_graph, graph.outer_graph) if is_loop else (graph._forward_graph,)
         for index, tensor in enumerate(outer):
-            is_loop = hasattr(graph, "internal_capture_to_output")
-            if is_eager(tensor) or not (
-                is_loop or tensor.graph is graph._forward_graph or OUTER_CAPTURE in tensor.name
-            ):
+            if is_eager(tensor) or not (tensor.graph in near or OUTER_CAPTURE in tensor.name):
                 with graph.outer_graph.as_default():
                     outer[index] = tf.identity(tensor, name=OUTER_CAPTURE)
                 mark_read_only(outer[index].op)
@@ -183,6 +218,8 @@ def is_reference(tensor: tf.Tensor) -> bool:
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     """The shape and dtype of the variable behind ``handle``, or ``None`` for another kind of resource."""
+    if handle.shape.rank:  # That of a TensorArray or a stack is a pair.
+        return None
     data = handle._handle_data if is_eager(handle) else handle_data_util.get_resource_handle_data(handle)
     if data is None or not data.is_set or not data.shape_and_type:
         return None

@@ -49,6 +49,7 @@ def read(
         goals=[reader.by_op[t] if isinstance(t, tf.Operation) else reader.tensor(t).node for t in targets],
         size=len(reader.nodes),
         closed=closed,
+        compiled=any(private.is_compiled(loss.op) for loss in losses),
         by_op=reader.by_op,
         inlined=reader.inlined,
         assumed=top.sizer.assumed,

@@ -109,6 +109,7 @@ class View:
     goals: list[Node]  # the nodes of all targets
     size: int = 0  # the number of nodes that were read
     closed: bool = False  # a finished function: it runs whole, so no part of it can be fetched or fed
+    compiled: bool = False  # by XLA
     by_op: dict[Any, Node] = field(default_factory=dict)
     inlined: dict[Any, tuple[list[Tensor], Node]] = field(default_factory=dict)  # op: its outputs, and its end
     assumed: list[Tensor] = field(default_factory=list)  # inputs whose size was not given

@@ -82,7 +82,15 @@ class LoopPlanner:
         self._outermost = [loop for loop, path in self._paths.items() if len(path) == 1]
         self._restackers = {
             loop: [
-                Restacker(loop, backward, conditions[loop], watched[backward], loop not in fixed_stacks, len(path) > 1)
+                Restacker(
+                    loop,
+                    backward,
+                    conditions[loop],
+                    watched[backward],
+                    may_add=loop not in fixed_stacks,
+                    is_nested=len(path) > 1,
+                    is_compiled=view.compiled,
+                )
                 for backward in loop.gradients()
             ]
             for loop, path in self._paths.items()

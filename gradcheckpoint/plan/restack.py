@@ -48,8 +48,10 @@ class Restacker:
         backward: Loop,
         conditions: int,
         watched: dict[Tensor, str | None],
+        *,
         may_add: bool,
         is_nested: bool,
+        is_compiled: bool,
     ) -> None:
         """``watched`` has the inputs that point into reference variables, with a reason if copies may not read it.
 
@@ -58,6 +60,7 @@ class Restacker:
         self._is_nested = is_nested
         self._loop, self._backward, self._conditions = loop, backward, conditions
         self._watched, self._may_add = watched, may_add
+        self._sizes = _possible_sizes(loop) if is_compiled else set()
         self._stacks = {stack.value: stack for stack in loop.stacks if backward in stack.pops}
         self._wanted = [value for value, stack in self._stacks.items() if value.buffers and not stack.fixed]
         self._models: dict[int, Stack] = {}  # by the branches in which each is pushed
@@ -193,7 +196,7 @@ class Restacker:
 
     def _can_stack(self, tensor: Tensor) -> bool:
         has_model = tensor.needs & self._conditions in self._models
-        if not (self._may_add and has_model) or tensor.dtype in ("resource", "variant"):
+        if not (self._may_add and has_model) or tensor.dtype in ("resource", "variant") or tensor in self._sizes:
             return False
         node = tensor.node
         if self._loop.function is None and (node in self._loop.plumbing or node.type == CARRIED):
@@ -231,6 +234,16 @@ class Restacker:
             model,
             bool(self._watched),
         )
+
+
+def _possible_sizes(loop: Loop) -> set[Tensor]:
+    """Return what XLA may have to know when it compiles a copy, and could not if it came from a stack."""
+    found: set[Tensor] = set()
+    for node in loop.body.nodes:
+        is_known = node.kind in PURE and all(tensor in found or tensor.node.constant for tensor in node.inputs)
+        if node.kind is Kind.SHAPE or node.type == INVARIANT or (is_known and node.type != CARRIED):
+            found.update(tensor for tensor in node.outputs if len(tensor.shape) < 2 - tensor.is_float)
+    return found
 
 
 def _tests_equality(node: Node) -> bool:

@@ -1,0 +1,147 @@
+"""``recompute_grad`` and ``scan`` beside what has a gradient of its own: calls, loops, conds and TensorArrays."""
+
+import functools
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from execution import MODES, assert_same, run, values
+from tensorflow.python.eager import context
+
+from gradcheckpoint import recompute_grad, scan
+from tests.test_recompute_grad import compare
+from tests.test_scan import unrolled
+
+
+def called(function):
+    return tf.function(function, autograph=False)
+
+
+def repeated(function, h):
+    return tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, function(h)), (0, h), maximum_iterations=2)[1]
+
+
+def branched(function, h):
+    return tf.cond(tf.reduce_sum(h) < 100, lambda: function(h), lambda: h)
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "session_ref"])
+def test_a_function_that_is_called_inside_closes_over_variables(mode):
+    def model(wrap, variable):
+        x, alone, shared = variable(values(4, 3)), variable(values(3, 3, seed=1)), variable(values(3, 3, seed=2))
+        layer = called(lambda h: tf.tanh(h @ alone) @ shared)
+        return lambda: tf.reduce_sum(wrap(lambda h: layer(h) @ shared)(x * 1.0) ** 2), [x, alone, shared]
+
+    assert all(gradient is not None for gradient in compare(mode, model)[1])
+
+
+def test_a_tape_in_a_nested_function_watches_a_tensor_from_further_out():
+    def gradient(wrap):
+        @called
+        def outer(scale):
+            @called
+            def inner(h):
+                with tf.GradientTape() as tape:
+                    tape.watch(scale)
+                    loss = wrap(lambda h: called(lambda h: tf.sin(h * scale))(h) * scale)(h)
+                return tape.gradient(loss, scale)
+
+            return inner(tf.constant(2.0))
+
+        return outer(tf.constant(0.5))
+
+    np.testing.assert_allclose(gradient(recompute_grad), np.cos(1) + np.sin(1), rtol=1e-5)
+
+
+def array_inside(wrap, x):
+    return wrap(lambda h: tf.scan(lambda total, row: tf.sin(total + row), h, h[0]))(x)
+
+
+def array_before(wrap, x):
+    return wrap(tf.sin)(tf.map_fn(tf.tanh, x))
+
+
+def array_around(wrap, x):
+    return tf.map_fn(wrap(tf.sin), x)
+
+
+def array_closed_over(wrap, x):
+    rows = tf.TensorArray(tf.float32, 4, clear_after_read=False).unstack(x)
+    return wrap(lambda h: tf.sin(h + rows.read(1)))(rows.read(0))
+
+
+@pytest.mark.parametrize("mode", ["session", "session_v1", "function"])
+@pytest.mark.parametrize("layout", [array_inside, array_before, array_around, array_closed_over])
+def test_the_gradient_of_a_tensor_array(layout, mode):
+    def model(wrap, variable):
+        x = variable(values(4, 3))
+        return lambda: tf.reduce_sum(layout(wrap, x * 1.0) ** 2), [x]
+
+    compare(mode, model)
+
+
+@pytest.mark.parametrize("mode", ["session", "session_v1", "session_ref"])
+def test_a_loop_inside_closes_over_a_tensor_of_the_loop_outside(mode):
+    def model(wrap, variable):
+        x, w = variable(values(4, 3)), variable(values(3, 3, seed=1))
+
+        def body(h):
+            gate, last = tf.cos(h), repeated(tf.sin, h)
+            inner = wrap(lambda y: tf.sin(y * gate))
+            return wrap(lambda y: repeated(lambda z: tf.tanh(z @ w) * gate + last + y, inner(y)))(h)
+
+        return lambda: tf.reduce_sum(repeated(body, x * 1.0) ** 2), [x, w]
+
+    compare(mode, model)
+
+
+@pytest.mark.parametrize(("around", "mode"), [(branched, "session"), (repeated, "session_v1"), (repeated, "session")])
+def test_a_scan_in_a_cond_or_a_loop(around, mode):
+    def model(loop, variable):
+        xs, w = variable(values(5, 3)), variable(values(3, seed=1))
+
+        def layer(xs):
+            return loop(lambda carry, x: (tf.sin(carry * w + x),) * 2, xs[0], xs)[1]
+
+        return lambda: tf.reduce_sum(around(layer, xs * 1.0) ** 2), [xs, w]
+
+    assert_same(run(mode, functools.partial(model, scan)), run(mode, functools.partial(model, unrolled)))
+
+
+def test_xla_still_knows_a_size_that_follows_from_a_scalar():
+    @tf.function(jit_compile=True)
+    def step(x, is_long, share):
+        def block(x):
+            return tf.sin(tf.tile(x, [1 + tf.cast(is_long, tf.int32)]) + tf.zeros([tf.cast(share * 8, tf.int32)]))
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(recompute_grad(block)(x) ** 2)
+        return tape.gradient(loss, x)
+
+    x = tf.constant([0.3, 0.4])
+    np.testing.assert_allclose(step(x, tf.constant(True), tf.constant(0.5)), 2 * np.sin(2 * x), rtol=1e-5)
+
+
+def test_grappler_keeps_an_update_behind_the_reads_of_both_calls():
+    x, shift = tf.Variable(values(8, 4)), tf.Variable(values(4, seed=1), trainable=False)
+
+    @called
+    def step():
+        with tf.GradientTape() as tape:
+            h = tf.cos(x)
+            h = recompute_grad(called(lambda h: tf.tanh(h + shift) * 1.1))(h)
+            loss = tf.reduce_mean(tf.square(h - 0.5))
+        gradient = tape.gradient(loss, x)
+        shift.assign_add(tf.ones(4))
+        return loss, gradient
+
+    with context.collect_graphs(optimized=True) as graphs:
+        step()
+    nodes = {node.name: node for graph in graphs for node in graph.node}
+    (update,) = (node for node in nodes.values() if node.op == "AssignAddVariableOp")
+    earlier = [update]
+    for node in earlier:
+        inputs = (nodes[name.lstrip("^").partition(":")[0]] for name in node.input)
+        earlier += [other for other in inputs if other not in earlier]
+    assert sum(node.op == "ReadVariableOp" and node.input[0] == update.input[0] for node in earlier) == 2
