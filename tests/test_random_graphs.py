@@ -4,7 +4,8 @@ import hypothesis
 import pytest
 
 from gradcheckpoint.edit import copier
-from tools import promises, random_graphs
+from gradcheckpoint.functional import second_call
+from tools import fuzz_graphs, promises, random_graphs
 from tools.promises import check_mode, twin_of
 from tools.random_graphs import Recipe
 
@@ -31,6 +32,24 @@ def test_random_graphs_keep_the_promises():
 
     check()
     assert sum(recomputes) >= 20
+
+
+def test_random_functions_keep_the_promises():
+    tallies = [fuzz_graphs.examine(recipe) for recipe in fuzz_graphs.draw(random_graphs.function_recipes, 12, 0)[:12]]
+    assert not any(tally["failed"] for tally in tallies)
+    assert sum(tally["graphs"] for tally in tallies) >= 6
+
+
+@pytest.mark.parametrize("entry", ["gradients", "tape"])
+@pytest.mark.parametrize("op", ["dense", "dropout"])
+def test_a_wrong_second_call_is_noticed(entry, op, monkeypatch):
+    real = second_call.gradients
+    recipe = Recipe((("recompute", 1, ((op, 1),)),), "functional", entry)
+    checker = fuzz_graphs.checker(recipe)
+    checker.check_mode(recipe, "scopes", checker.twin_of(recipe))
+    monkeypatch.setattr(second_call, "gradients", lambda *a, **k: {n: 2 * g for n, g in real(*a, **k).items()})
+    with pytest.raises(AssertionError, match="is off by"):
+        checker.check_mode(recipe, "scopes", checker.twin_of(recipe))
 
 
 def test_a_wrong_copy_is_noticed(monkeypatch):

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
-from execution import MODES, assert_same, run, values
+from execution import MODES, assert_same, run, stepper, values
 from tensorflow.python.eager import context
 
-from gradcheckpoint import recompute_grad, scan
+from gradcheckpoint import get_recompute_context, recompute_grad, scan, stateless_dropout
 from tests.test_recompute_grad import compare
 from tests.test_scan import unrolled
 
@@ -106,6 +106,41 @@ def test_a_scan_in_a_cond_or_a_loop(around, mode):
         return lambda: tf.reduce_sum(around(layer, xs * 1.0) ** 2), [xs, w]
 
     assert_same(run(mode, functools.partial(model, scan)), run(mode, functools.partial(model, unrolled)))
+
+
+def test_a_scan_that_draws_nothing_may_lie_in_a_loop_of_a_recomputed_function():
+    def model(loop, variable):
+        wrap = recompute_grad if loop is scan else lambda f: f
+        xs, w = variable(values(5, 3)), variable(values(3, seed=1))
+
+        def layer(xs):
+            return loop(lambda carry, x: (tf.sin(carry * w + x),) * 2, xs[0], xs)[1]
+
+        return lambda: tf.reduce_sum(wrap(lambda xs: repeated(layer, xs))(xs * 1.0) ** 2), [xs, w]
+
+    assert_same(run("session", functools.partial(model, scan)), run("session", functools.partial(model, unrolled)))
+
+
+@pytest.mark.parametrize("how", ["context", "branch"])
+def test_a_scan_gets_a_new_seed_in_each_run_wherever_its_step_draws(how):
+    def dropped(x):
+        if how == "context":
+            return stateless_dropout(x, 0.5, get_recompute_context().seed)
+        return branched(lambda x: tf.nn.dropout(x, 0.5), x)
+
+    def model(variable):
+        xs = variable(np.ones((4, 64), np.float32))
+
+        def forward():
+            _, ys = scan(lambda carry, x: (carry, dropped(x)), None, xs * 1.0)
+            return tf.reduce_sum(ys), [ys]
+
+        return forward, [xs]
+
+    with stepper("session", model) as step:
+        (_, (gradient,), (ys,)), (_, _, (later,)) = step(), step()
+    np.testing.assert_array_equal(gradient, ys)
+    assert len({row.tobytes() for row in [*ys, *later]}) == 8
 
 
 def test_xla_still_knows_a_size_that_follows_from_a_scalar():

@@ -22,25 +22,35 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hypothesis
 
-from tools import promises, random_graphs
+import gradcheckpoint
+from tools import promises, random_graphs, tape_promises
 from tools.random_graphs import Recipe
 
 _MOST_SHRINKS = 30
 _PATIENCE = 300  # seconds for one graph
 
 
-def draw(count: int, seed: int) -> list[Recipe]:
+def checker(recipe: Recipe) -> Any:
+    return tape_promises if recipe.entry in random_graphs.TAPES else promises
+
+
+def _at_any_depth(steps: tuple) -> set[tuple]:
+    return {part for step in steps for part in (step, *(_at_any_depth(step[2]) if len(step) > 2 else ()))}
+
+
+def draw(recipes: hypothesis.strategies.SearchStrategy, count: int, seed: int) -> list[Recipe]:
     """Return about ``count`` recipes. Hypothesis follows many with a slight change of them, and those are left out."""
     found: list[Recipe] = []
+    parts = set if recipes is random_graphs.recipes else _at_any_depth
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=5 * count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
-    @hypothesis.given(random_graphs.recipes)
+    @hypothesis.given(recipes)
     def collect(recipe):
-        steps = set(recipe.steps)
-        if len(steps) > 2 and all(len(steps.intersection(other.steps)) < 2 for other in found[-10:]):
+        steps = parts(recipe.steps)
+        if len(steps) > 2 and all(len(steps.intersection(parts(other.steps))) < 2 for other in found[-10:]):
             found.append(recipe)
 
     collect()
@@ -68,7 +78,7 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
         if candidate is None:
             break
         try:
-            promises.check_mode(candidate, mode, promises.twin_of(candidate), loaded)
+            checker(candidate).check_mode(candidate, mode, checker(candidate).twin_of(candidate), loaded)
         except Exception as other:
             if type(other) is type(error):
                 recipe, error, candidates = candidate, other, _simpler(candidate)
@@ -78,14 +88,16 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
 def examine(recipe: Recipe) -> collections.Counter[str]:
     """Check one graph in every mode, and return what to count."""
     try:
-        twin = promises.twin_of(recipe)
+        twin = checker(recipe).twin_of(recipe)
     except promises.UnsupportedError:
         return collections.Counter(unsupported=1)
     tally = collections.Counter(graphs=1)
-    for mode, loaded in promises.trials(recipe):
+    for mode, loaded in checker(recipe).trials(recipe):
         try:
-            tally["recomputing"] += promises.check_mode(recipe, mode, twin, loaded)
+            tally["recomputing"] += checker(recipe).check_mode(recipe, mode, twin, loaded)
         except Exception as error:
+            if isinstance(error, gradcheckpoint.GradientError) and random_graphs.may_be_refused(recipe):
+                return collections.Counter(refused=1)
             smallest, cause = shrink(recipe, mode, loaded, error)
             message = f"{type(cause).__name__}: {str(cause)[:400]}"
             print(f"FAILED in mode {mode}, {loaded=}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
@@ -95,7 +107,7 @@ def examine(recipe: Recipe) -> collections.Counter[str]:
 
 
 def _run_twin(recipe: Recipe) -> bool:
-    return bool(promises.twin_of(recipe))
+    return bool(checker(recipe).twin_of(recipe))
 
 
 def _spare_the_collector() -> None:
@@ -129,11 +141,13 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=100, help="graphs to check, each in every mode")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
+    parser.add_argument("--functions", action="store_true", help="draw graphs with recompute_grad, scan or a tape")
     arguments = parser.parse_args()
+    recipes = random_graphs.function_recipes if arguments.functions else random_graphs.recipes
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
     worker = Worker()
-    for recipe in draw(arguments.count, arguments.seed):
+    for recipe in draw(recipes, arguments.count, arguments.seed):
         if tally["graphs"] == arguments.count or time.monotonic() > deadline:
             break
         if (counts := worker.run(examine, recipe)) is not None:
@@ -146,7 +160,8 @@ def main() -> int:
             tally.update(unsupported=1)
     print(
         f"seed {arguments.seed}: {tally['graphs']} graphs checked, {tally['failed']} failed; {tally['recomputing']} "
-        f"rewrites recomputed something; {tally['unsupported']} more graphs do not run in plain TensorFlow"
+        f"rewrites recomputed something; {tally['unsupported']} more graphs do not run in plain TensorFlow, "
+        f"and {tally['refused']} are refused as documented"
     )
     return bool(tally["failed"])
 

@@ -11,16 +11,19 @@ import contextlib
 import dataclasses
 import warnings
 import zlib
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import gradcheckpoint
-from tools.random_graphs import ROWS, WIDTH, Model, Recipe, flatten
+from gradcheckpoint.functional import recompute
+from tools.random_graphs import DRAWS, ROWS, WIDTH, WRAPPERS, Model, Recipe, flatten
 
 v1 = tf.compat.v1
-MODES = ("scopes", "auto", "min", "budget")
 BUDGET_SHARE = 70
+MEMORY = {"scopes": None, "auto": "auto", "min": "min", "budget": f"{BUDGET_SHARE}%"}
+MODES = tuple(MEMORY)
 _REWRITES = ("rewrite", "rewrite_twice", "train")
 
 
@@ -56,7 +59,7 @@ class Twin:
     values: dict
     effects: dict
     passed: set[bytes]  # two modes may give the very same graph, which is run only once
-    is_plain: bool = True  # whether ``step.graph`` is still as it was built
+    is_plain: bool = True  # whether ``step.graph`` is still what ``_build`` gives
 
 
 @contextlib.contextmanager
@@ -73,6 +76,21 @@ def _graph(recipe: Recipe):
             yield graph
     finally:
         set_functional(before)
+
+
+@contextlib.contextmanager
+def plain_model(recipe: Recipe):
+    """Yield a model whose gradients are TensorFlow's own.
+
+    One that draws has to make the same ops as ours, for the same seeds. Its gradients bypass the second calls.
+    """
+    link = recompute.link
+    with mock.patch.object(recompute, "link", lambda results, *more: link(results, *more) and list(results)):
+        yield Model(recipe, wraps=not DRAWS.isdisjoint(flatten(recipe.steps)))
+
+
+def has_wrapper(recipe: Recipe) -> bool:
+    return not WRAPPERS.isdisjoint(flatten(recipe.steps))
 
 
 def _is_traced(recipe: Recipe) -> bool:
@@ -102,10 +120,9 @@ def _differentiate(model: Model) -> tuple[tf.Tensor | None, list, list]:
     return loss, grads, train
 
 
-def _build(recipe: Recipe, options: dict | None = None) -> Step:
-    """Build the step, with plain gradients, or else under ``installed(**options)``."""
-    with _graph(recipe) as graph:
-        model = Model(recipe)
+def _build(recipe: Recipe, options: dict | None = None, model_of=lambda r: contextlib.nullcontext(Model(r))) -> Step:
+    """Build the step, with ``tf.gradients`` as it is, or else under ``installed(**options)``."""
+    with _graph(recipe) as graph, model_of(recipe) as model:
         with contextlib.nullcontext([]) if options is None else gradcheckpoint.installed(**options) as reports:
             loss, grads, train = _differentiate(model)
         parts = [(g.values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else (g,) for g in grads]
@@ -149,7 +166,7 @@ def _rewritten(recipe: Recipe, options: dict, twin: Twin, loaded: bool) -> Step:
 
 
 def _in_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool) -> Step:
-    options: dict = {"memory": {"scopes": None, "budget": f"{BUDGET_SHARE}%"}.get(mode, mode)}
+    options: dict = {"memory": MEMORY[mode]}
     if mode == "budget" and recipe.unknown_rows and not _is_traced(recipe):
         options["shapes"] = {"x": (ROWS, WIDTH), "extra": (ROWS, WIDTH), "ids": (ROWS,)}
     if mode == "scopes" and any(step[0] == "named" for step in recipe.steps):
@@ -175,7 +192,7 @@ def _feeds_needed(step: Step) -> list[set[str]]:
     return needs
 
 
-def _dense(values: np.ndarray, indices: np.ndarray | None = None, shape: np.ndarray | None = None) -> np.ndarray:
+def dense(values: np.ndarray, indices: np.ndarray | None = None, shape: np.ndarray | None = None) -> np.ndarray:
     if indices is None:
         return np.asarray(values, np.float64)
     result = np.zeros(shape)
@@ -187,7 +204,7 @@ def _run(step: Step) -> tuple[dict, dict]:
     """Run all gradients or the train op, and then one gradient alone. Return the values and the side effects."""
     config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True, operation_timeout_in_ms=30_000)
     model, values, effects = step.model, {}, {}
-    feeds = [{tensor.name: value for tensor, value in feed.items()} for feed in model.feeds()]
+    feeds = [{f"{name}:0": value for name, value in feed.items()} for feed in model.feeds()]
     variables = [*model.weights, *model.states, *model.frozen] if step.train else model.states
     reads = [[model.x.graph.as_graph_element(value).name for value in group] for group in (model.counters, variables)]
     runs = {"the step": ([] if step.train else step.present, step.train), "one gradient": (step.present[-1:], [])}
@@ -199,21 +216,38 @@ def _run(step: Step) -> tuple[dict, dict]:
                 session = stack.enter_context(v1.Session(graph=step.graph, config=config))
             model.python_calls.clear()
             session.run(step.initializer)
-            results = [_dense(*parts) for feed in feeds for parts in session.run(fetches, feed)[0]]
+            results = [dense(*parts) for feed in feeds for parts in session.run(fetches, feed)[0]]
             counts, state = session.run(reads)
-            values[name], effects[name] = [*results, *map(_dense, state)], (counts, len(model.python_calls))
+            values[name], effects[name] = [*results, *map(dense, state)], (counts, len(model.python_calls))
     return values, effects
 
 
 def twin_of(recipe: Recipe) -> Twin:
     try:
-        step = _build(recipe)
+        step = _build(recipe, model_of=plain_model)
         values, effects = _run(step)
     except Exception as error:
         raise UnsupportedError(f"{type(error).__name__}: {error}") from error
     if not step.present or not all(np.isfinite(value).all() for group in values.values() for value in group):
         raise UnsupportedError("the plain gradients are missing or not finite")
-    return Twin(step, step.graph.as_graph_def(add_shapes=True), _feeds_needed(step), values, effects, set())
+    graph_def = step.graph.as_graph_def(add_shapes=True)
+    return Twin(step, graph_def, _feeds_needed(step), values, effects, set(), not has_wrapper(recipe))
+
+
+def _may_be_dense(recipe: Recipe) -> bool:
+    """Return whether docs/scan.md or docs/recompute-grad.md says that a sparse gradient may come out dense."""
+    names = flatten(recipe.steps)
+    if "scan" in names and recipe.flavour != "functional":
+        return True
+    return recipe.entry == "second_order" and "call" in names and has_wrapper(recipe)
+
+
+def check_values(recipe: Recipe, name: str, ours: list[np.ndarray], twins: list[np.ndarray]) -> None:
+    tolerance = 2e-2 if "half" in flatten(recipe.steps) else 5e-4
+    assert len(ours) == len(twins), f"{name} has {len(ours)} values, not {len(twins)}"
+    for index, (mine, plain) in enumerate(zip(ours, twins)):
+        error, scale = np.abs(mine - plain).max(), np.abs(plain).max() + 1e-3
+        assert error <= tolerance * scale, f"value {index} of {name} is off by {error / scale:.3g} of its size"
 
 
 def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> bool:
@@ -223,6 +257,8 @@ def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> b
         limit = step.limit or report.peak_before * BUDGET_SHARE / 100
         assert report.peak_after <= limit, f"the predicted peak {report.peak_after} exceeds the budget {limit}"
     kinds, plain_kinds = ([len(names) for names in each.gradients] for each in (step, twin.step))
+    if _may_be_dense(recipe):
+        kinds, plain_kinds = ([min(count, 1) for count in each] for each in (kinds, plain_kinds))
     assert kinds == plain_kinds, f"gradients of {kinds} tensors, not {plain_kinds}"
     key = step.graph.as_graph_def().SerializeToString(deterministic=True)
     if key not in twin.passed:
@@ -230,17 +266,21 @@ def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> b
             assert mine <= plain, f"a fetch needs the new feeds {mine - plain}"
         values, effects = _run(step)
         assert effects == twin.effects, f"side effects ran {effects} times, not {twin.effects}"
-        tolerance = 2e-2 if "half" in flatten(recipe.steps) else 5e-4
         for name, group in twin.values.items():
-            for index, (mine, plain) in enumerate(zip(values[name], group)):
-                error, scale = np.abs(mine - plain).max(), np.abs(plain).max() + 1e-3
-                assert error <= tolerance * scale, f"value {index} of {name} is off by {error / scale:.3g} of its size"
+            check_values(recipe, name, values[name], group)
         twin.passed.add(key)
     return any(report.recomputed for report in step.reports)
 
 
+def two_trials(recipe: Recipe) -> list[tuple[str, bool]]:
+    """Return the trials of a graph that has to be built for each: its scopes, and a mode that varies."""
+    return [("scopes", False), (MODES[1 + zlib.crc32(repr(recipe).encode()) % (len(MODES) - 1)], False)]
+
+
 def trials(recipe: Recipe) -> list[tuple[str, bool]]:
     """Return each mode, and whether its graph is loaded. Which mode gets it as it was built varies with the recipe."""
+    if has_wrapper(recipe):  # the twin's GraphDef lacks it
+        return two_trials(recipe)
     built = MODES[zlib.crc32(repr(recipe).encode()) % len(MODES)]
     return [(mode, mode != built) for mode in MODES]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +14,7 @@ import gradcheckpoint
 
 v1 = tf.compat.v1
 ROWS, WIDTH, WORDS, KERNELS = 260, 4, 6, 3  # with so many rows, a mask is large enough to be packed
+PICKS = 6
 
 # A step is (name, pick) or (name, pick, steps). `pick` chooses a weight, an earlier tensor or a variant.
 OPS = """dense dense fused tanh gelu relu add multiply concat reshape softmax norm maximum top_k stop custom
@@ -19,9 +22,12 @@ OPS = """dense dense fused tanh gelu relu add multiply concat reshape softmax no
     select pool batch_norm slice power product shift memory""".split()  # noqa: SIM905
 BLOCKS = """scope scope scope scope scope scope scope scope scope_keeping_draws exclude exclude named named device
     cond cond cond case loop loop sequence call device""".split()  # noqa: SIM905
-LOOPS = {"loop", "sequence"}
+LOOPS = {"loop", "sequence", "scan"}
+DRAWS = {"dropout", "noise"}
+WRAPPERS = {"recompute", "scan"}  # the blocks that call their steps again
 FLAVOURS = ("switch", "reference", "functional")  # the kind of control flow and of variable
 ENTRIES = ("gradients", "rewrite", "rewrite_twice", "train", "minimize", "later_update", "second_order", "function")
+TAPES = ("tape", "tape_update", "compiled", "compiled_update", "eager")  # entries that need no session
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +38,11 @@ class Recipe:
     unknown_rows: bool = False
 
 
-def _steps(depth: int, least: int, most: int) -> st.SearchStrategy:
-    pick = st.integers(0, 5)
-    step = st.tuples(st.sampled_from(OPS), pick)
+def _steps(depth: int, least: int, most: int, ops: list = OPS, blocks: list = BLOCKS) -> st.SearchStrategy:
+    pick = st.integers(0, PICKS - 1)
+    step = st.tuples(st.sampled_from(ops), pick)
     if depth:
-        step |= st.tuples(st.sampled_from(BLOCKS), pick, _steps(depth - 1, 1, 3))
+        step |= st.tuples(st.sampled_from(blocks), pick, _steps(depth - 1, 1, 3, ops, blocks))
     return st.lists(step, min_size=least, max_size=most).map(tuple)
 
 
@@ -66,6 +72,79 @@ recipes = st.builds(
 ).filter(_has_gradient)
 
 
+def _is_repeatable(recipe: Recipe) -> bool:
+    names = flatten(recipe.steps)
+    if recipe.entry.startswith("compiled"):  # XLA ignores seeds, and has no Python callbacks and no second device
+        return {*DRAWS, "python", "device"}.isdisjoint(names)
+    return recipe.entry != "eager" or "python" not in names  # there the callback is Python code, which runs twice
+
+
+def _nested(blocks: list[tuple[str, int, tuple]], innermost: tuple) -> tuple:
+    """Put each block inside the one before it, with its own steps ahead of it or after it."""
+    steps = innermost
+    for name, pick, beside in reversed(blocks):
+        steps = ((name, pick, steps), *beside) if len(steps) % 2 else (*beside, (name, pick, steps))
+    return steps
+
+
+def _needs_a_function(recipe: Recipe) -> bool:
+    return recipe.entry in TAPES[:-1] or not WRAPPERS.isdisjoint(flatten(recipe.steps))
+
+
+def _function_recipes(flavours: tuple, entries: tuple) -> st.SearchStrategy:
+    ops = [*OPS, "stateless", "stateless"]
+    blocks = ["recompute", "cond", "scan", "loop", "recompute", "call", "scope", "case", "recompute", "sequence"]
+    block = st.tuples(st.sampled_from(blocks), st.integers(0, PICKS - 1), _steps(0, 0, 1, ops))
+    nests = st.builds(_nested, st.lists(block, min_size=2, max_size=3), _steps(0, 2, 3, ops))
+    return st.builds(
+        Recipe,
+        flavour=st.sampled_from(flavours),
+        entry=st.sampled_from(entries),
+        unknown_rows=st.booleans(),
+        steps=nests | _steps(3, 2, 4, ops, [*blocks, *BLOCKS[4:]]).filter(_is_quick),
+    )
+
+
+# Graphs with recompute_grad or scan, and steps under a tape.
+function_recipes = (_function_recipes(("functional",), TAPES) | _function_recipes(FLAVOURS, ENTRIES)).filter(
+    lambda recipe: _needs_a_function(recipe) and _has_gradient(recipe) and _is_repeatable(recipe)
+)
+
+
+def may_be_refused(recipe: Recipe) -> bool:
+    """Return whether a wrapped block holds what docs/recompute-grad.md says a second call cannot repeat."""
+
+    def unrepeatable(steps: tuple, around: tuple) -> bool:
+        for name, _, *body in steps:
+            if body and unrepeatable(body[0], (*around, name)):
+                return True
+            inside = list(itertools.dropwhile(lambda block: block not in WRAPPERS, around))
+            if not inside:
+                continue
+            if name == "python" or (name in ("count", "state") and recipe.flavour == "reference"):
+                return True
+            if name in (*DRAWS, "state") and recipe.entry == "eager":
+                return True
+            if name in DRAWS and {"call", *LOOPS} & {*inside[1:]}:
+                return True
+        return False
+
+    return unrepeatable(recipe.steps, ())
+
+
+def _with_states(steps: tuple, numbers: Iterator[int], in_loop: bool = False) -> tuple:
+    """Give each "state" step a variable of its own, by its pick, as a block may be called more than once.
+
+    In a loop it only reads: plain TensorFlow does not order one iteration's read against another's update.
+    """
+    result = []
+    for name, pick, *body in steps:
+        if name == "state":
+            name, pick = "state_read" if in_loop else name, pick + PICKS * next(numbers)
+        result.append((name, pick, *(_with_states(inner, numbers, in_loop or name in LOOPS) for inner in body)))
+    return tuple(result)
+
+
 def _normal(seed: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
@@ -76,45 +155,57 @@ def _sine_with_doubled_gradient(x):
 
 
 class Model:
-    """The inputs and variables of a recipe, in the default graph. Every step maps a (rows, WIDTH) tensor to another."""
+    """The inputs and variables of a recipe. Every step maps a (rows, WIDTH) tensor to another.
 
-    def __init__(self, recipe: Recipe) -> None:
+    Without ``wraps``, a "recompute" block is a plain call and a "scan" block a ``tf.scan``.
+    """
+
+    def __init__(self, recipe: Recipe, wraps: bool = True) -> None:
         def variable(value, trainable=True):
             return v1.Variable(value, trainable=trainable, use_resource=recipe.flavour != "reference")
 
         self.recipe, self.python_calls, names = recipe, [], flatten(recipe.steps)
         rows = None if recipe.unknown_rows else ROWS
-        self.x = v1.placeholder(tf.float32, [rows, WIDTH], "x")
-        self.extra = v1.placeholder(tf.float32, [rows, WIDTH], "extra")
-        self.ids = v1.placeholder(tf.int32, [rows], "ids")
-        self.flag = v1.placeholder(tf.bool, [], "flag")
+        self.signature = [
+            tf.TensorSpec([rows, WIDTH], tf.float32, "x"),
+            tf.TensorSpec([rows, WIDTH], tf.float32, "extra"),
+            tf.TensorSpec([rows], tf.int32, "ids"),
+            tf.TensorSpec([], tf.bool, "flag"),
+        ]
+        # XLA must know the length of a scan that lies in another loop.
+        self._must_be_static = recipe.entry.startswith("compiled") and sum(name in LOOPS for name in names) > 1
+        if not tf.executing_eagerly():
+            self.take(*(v1.placeholder(spec.dtype, spec.shape, spec.name) for spec in self.signature))
         self.kernels = [variable(_normal(seed, WIDTH, WIDTH) / 2) for seed in range(KERNELS)]
         self.bias = variable(_normal(10, WIDTH))
         self.table = variable(_normal(11, WORDS, WIDTH)) if "embed" in names else None
         self.weights = [weight for weight in (*self.kernels, self.bias, self.table) if weight is not None]
         self.counters = [variable(0, False)] if "count" in names else []
         self.states = [variable(_normal(12, WIDTH), False) for name in names if name == "state"]
-        self._unused_states, self._loops = list(self.states), 0
+        self._steps, self._wraps = _with_states(recipe.steps, itertools.count()), wraps
         # The model only reads these. The caller may change them after the step.
         self.memory = variable(_normal(13, WORDS, WIDTH), False) if "memory" in names else None
         self.shift = variable(_normal(14, WIDTH), False) if "shift" in names else None
         self.frozen = [value for value in (self.memory, self.shift) if value is not None]
 
-    def feeds(self) -> list[dict]:
+    def take(self, x: tf.Tensor, extra: tf.Tensor, ids: tf.Tensor, flag: tf.Tensor) -> None:
+        self.x, self.extra, self.ids, self.flag = x, extra, ids, flag
+
+    def feeds(self) -> list[dict[str, np.ndarray]]:
         """Both sides of every cond, and, where the size is unknown, one that the plan was not made for."""
         sizes = (ROWS, 5 if self.recipe.unknown_rows else ROWS)
         return [
             {
-                self.x: _normal(20 + run, rows, WIDTH),
-                self.extra: _normal(30 + run, rows, WIDTH),
-                self.ids: np.arange(rows) % WORDS,
-                self.flag: not run,
+                "x": _normal(20 + run, rows, WIDTH),
+                "extra": _normal(30 + run, rows, WIDTH),
+                "ids": np.arange(rows, dtype=np.int32) % WORDS,
+                "flag": np.array(not run),
             }
             for run, rows in enumerate(sizes)
         ]
 
     def loss(self) -> tf.Tensor:
-        h = self._run(self.recipe.steps, [self.x @ self.kernels[0]])
+        h = self._run(self._steps, [self.x @ self.kernels[0]])
         return tf.reduce_mean(tf.square(h - 0.5))
 
     def _run(self, steps: tuple, earlier: list) -> tf.Tensor:
@@ -124,11 +215,15 @@ class Model:
 
     def _block(self, name: str, pick: int, steps: tuple, earlier: list) -> tf.Tensor:
         def body(h, steps=steps):
-            return self._run(steps, [*earlier[:-1], h])
+            return self._run(steps, [*before, h])
 
-        h = earlier[-1]
+        *before, h = earlier
+        if name == "recompute":
+            if not self._wraps:
+                return body(h)
+            return gradcheckpoint.recompute_grad(body)(h) if pick else gradcheckpoint.recompute_grad(lambda: body(h))()
         if name == "cond":
-            test = (self.flag, tf.logical_not(self.flag), tf.reduce_sum(self.x) > 0)[pick % 3]
+            test = tf.reduce_sum(self.x) > 0 if pick % 3 == 2 else ~self.flag if pick % 3 else self.flag
             split = len(steps) if pick < 3 else len(steps) // 2
             return tf.cond(test, lambda: body(h, steps[:split]), lambda: body(h, steps[split:]))
         if name == "case":
@@ -137,12 +232,9 @@ class Model:
             return tf.switch_case((tf.cast(self.flag, tf.int32) + pick) % 3, branches)
         if name in LOOPS:
             # Iterations that overlap would take their draws in any order.
-            parallel = 1 if {"dropout", "noise"} & {*flatten(steps)} else 10
-            self._loops += 1
-            loop = self._loop if name == "loop" else self._sequence
-            result = loop(lambda h: self._shaped(body(h)), self._shaped(h), pick, parallel)
-            self._loops -= 1
-            return result
+            parallel = 1 if DRAWS & {*flatten(steps)} else 10
+            loop = {"loop": self._loop, "sequence": self._sequence, "scan": self._scan}[name]
+            return loop(lambda h: self._shaped(body(h)), self._shaped(h), pick, parallel)
         if name == "call":
             return body(h) if self.recipe.flavour == "reference" else tf.function(body, autograph=False)(h)
         contexts = {
@@ -159,15 +251,26 @@ class Model:
         return tf.ensure_shape(h, self.x.shape)
 
     def _loop(self, body, h: tf.Tensor, pick: int, parallel: int) -> tf.Tensor:
-        trips = (2, 3, 2 * tf.cast(self.flag, tf.int32))[pick % 3]
-        return tf.while_loop(
-            lambda i, h: i < trips, lambda i, h: (i + 1, body(h)), (0, h), parallel_iterations=parallel
-        )[1]
+        trips = 2 * tf.cast(self.flag, tf.int32) if pick % 3 == 2 else 2 + pick % 3
+        most = 3 if self.recipe.entry.startswith("compiled") else None
+        options = {"parallel_iterations": parallel, "maximum_iterations": most}
+        return tf.while_loop(lambda i, h: i < trips, lambda i, h: (i + 1, body(h)), (0, h), **options)[1]
 
     def _sequence(self, body, h: tf.Tensor, pick: int, parallel: int) -> tf.Tensor:
         """A loop that reads one TensorArray and writes another."""
         items = tf.stack([self.x, h if pick % 2 else self.extra])
         return tf.reduce_mean(tf.scan(lambda h, item: body(h + item), items, h, parallel_iterations=parallel), 0)
+
+    def _scan(self, body, h: tf.Tensor, pick: int, parallel: int) -> tf.Tensor:
+        """Three steps, or a number that is fed, in segments of one, two or the default size."""
+        items = tf.stack([self.x, h if pick % 2 else self.extra, self.x])
+        if pick >= 4 and not self._must_be_static:
+            items = items[: 1 + 2 * tf.cast(self.flag, tf.int32)]
+        if not self._wraps:
+            carries = tf.scan(lambda h, item: body(h + item), items, h, parallel_iterations=parallel)
+            return carries[-1] + tf.reduce_mean(carries, 0)
+        last, carries = gradcheckpoint.scan(lambda h, item: (body(h + item),) * 2, h, items, segment=pick % 3 or None)
+        return last + tf.reduce_mean(carries, 0)
 
     def _op(self, name: str, pick: int, earlier: list) -> tf.Tensor:
         h, other, kernel = earlier[-1], earlier[max(-2 - pick, -len(earlier))], self.kernels[pick % KERNELS]
@@ -191,6 +294,8 @@ class Model:
             "noise": lambda: h @ (kernel + tf.random.normal([WIDTH, WIDTH], stddev=0.3)),
             "count": lambda: self._after(self.counters[0].assign_add(1), h),
             "state": lambda: self._state(h, pick),
+            "state_read": lambda: tf.tanh(h + self.states[-1 - pick // PICKS]),
+            "stateless": lambda: gradcheckpoint.stateless_dropout(h, 0.25, [pick, self.ids[-1]]),
             "python": lambda: self._after(tf.numpy_function(self._called, [h], tf.int64), h),
             "embed": lambda: tf.tanh(h + tf.gather(self.table, self.ids)),
             "half": lambda: tf.cast(tf.tanh(tf.cast(h, tf.float16)), tf.float32),
@@ -218,9 +323,7 @@ class Model:
 
     def _state(self, h: tf.Tensor, pick: int) -> tf.Tensor:
         """Read a variable, and change it in the same step."""
-        state = self._unused_states.pop()
-        if self._loops:  # plain TensorFlow does not order one iteration's read against another's update
-            return tf.tanh(h + state)
+        state = self.states[-1 - pick // PICKS]
         if pick % 2:
             return tf.tanh(h * state.assign_add(tf.reduce_mean(tf.stop_gradient(h), 0)))
         h = tf.tanh(h + state)

@@ -29,6 +29,11 @@ def fresh_seed() -> tf.Tensor:
     )
 
 
+def derived_seed(seed: tf.Tensor, number: tf.Tensor | int) -> tf.Tensor:
+    """A scalar int32 that follows from ``seed``, and is another for each ``number``."""
+    return tf.random.stateless_uniform([], tf.stack([seed, number]), minval=None, maxval=None, dtype=tf.int32)
+
+
 class Draws:
     """Swaps each stateful random op for its stateless twin while a function is traced.
 

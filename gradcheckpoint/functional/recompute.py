@@ -12,7 +12,7 @@ import tensorflow as tf
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.functional import context, eager, second_call
 from gradcheckpoint.functional.call import Call, map_leaves, substitute
-from gradcheckpoint.functional.draws import fresh_seed
+from gradcheckpoint.functional.draws import derived_seed, fresh_seed
 from gradcheckpoint.functional.first_call import trace_first
 from gradcheckpoint.functional.link import link
 from gradcheckpoint.graph import private_tape
@@ -74,8 +74,7 @@ def _next_seed() -> tf.Tensor:
     parent = context.get_recompute_context()
     if parent is None or not context.runs_once_in(parent):
         return fresh_seed()
-    key = tf.stack([parent.seed, _NESTED + context.next_child(parent)])
-    return tf.random.stateless_uniform([], key, minval=None, maxval=None, dtype=tf.int32)
+    return derived_seed(parent.seed, _NESTED + context.next_child(parent))
 
 
 def _check_seed(seed: Any) -> None:

@@ -19,9 +19,9 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.functional import recompute
+from gradcheckpoint.functional import context, effects, recompute
 from gradcheckpoint.functional.call import Call
-from gradcheckpoint.functional.draws import Draws, fresh_seed
+from gradcheckpoint.functional.draws import Draws, derived_seed, fresh_seed
 from gradcheckpoint.functional.windows import Windows, new_list, stack
 from gradcheckpoint.graph import private_tape
 
@@ -92,20 +92,29 @@ class _FlatStep:
                 )
         return [_with_shape(after, before.shape) for before, after in zip(carry, new)], result[1]
 
-    def probe(self, carry: Sequence[tf.Tensor], sequences: Sequence[tf.Tensor]) -> Any:
-        """The ``TensorSpec`` of each ``y``, from a trace that never runs. It also makes the step's variables."""
-        with private_tape.FuncGraph("probe").as_default():
-            _, y = self(
-                [tf.compat.v1.placeholder(value.dtype, value.shape) for value in carry],
-                [tf.compat.v1.placeholder(value.dtype, value.shape[1:]) for value in sequences],
-            )
-            return _pack(y, [tf.TensorSpec(value.shape, value.dtype) for value in _tensors(y)])
+    def probe(self, carry: Sequence[tf.Tensor], sequences: Sequence[tf.Tensor]) -> tuple[Any, bool]:
+        """The ``TensorSpec`` of each ``y``, and whether the step may need a seed, from a trace that never runs.
+
+        It also makes the step's variables.
+        """
+        with private_tape.FuncGraph("probe").as_default() as graph:
+            seed = tf.compat.v1.placeholder(tf.int32, [])
+            with context.entered(seed, False):
+                _, y = self(
+                    [tf.compat.v1.placeholder(value.dtype, value.shape) for value in carry],
+                    [tf.compat.v1.placeholder(value.dtype, value.shape[1:]) for value in sequences],
+                )
+            may_draw = any(effects.is_draw(op.type) or op.type in ("If", "Case") for op in graph.get_operations())
+            specs = [tf.TensorSpec(value.shape, value.dtype) for value in _tensors(y)]
+            return _pack(y, specs), may_draw or bool(seed.consumers())
 
 
 def _scan(
     step: _FlatStep, carry: list[tf.Tensor], sequences: list[tf.Tensor], seed: tf.Tensor, segment: int | None
 ) -> tuple[Any, Any]:
-    y_structure = step.probe(carry, sequences)
+    y_structure, needs_seed = step.probe(carry, sequences)
+    if not needs_seed:  # A recomputed function around this one could not repeat the draw in a loop of its own.
+        seed = tf.constant(0)
     y_specs = [spec for spec in tf.nest.flatten(y_structure) if spec is not None]
     windows = Windows.over(sequences, segment)
     x_specs = [tf.TensorSpec(value.shape[1:], value.dtype) for value in sequences]
@@ -116,7 +125,8 @@ def _scan(
         start, steps = windows.start(number), windows.steps(number)
 
         def one_step(index: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
-            with Draws(seed, start + index).swapping():
+            own_seed = derived_seed(seed, start + index) if needs_seed else seed
+            with Draws(seed, start + index).swapping(), context.entered(own_seed, False):
                 carry, y = step(carry, [_item(row, index, spec) for row, spec in zip(rows, x_specs)])
             return index + 1, carry, _set_items(ys, index, _tensors(y))
 
