@@ -8,7 +8,7 @@ import tensorflow as tf
 from execution import MODES, assert_same, run, stepper, values
 from tensorflow.python.eager import context
 
-from gradcheckpoint import get_recompute_context, recompute_grad, scan, stateless_dropout
+from gradcheckpoint import GradientError, get_recompute_context, recompute_grad, scan, stateless_dropout
 from tests.test_recompute_grad import compare
 from tests.test_scan import unrolled
 
@@ -180,3 +180,48 @@ def test_grappler_keeps_an_update_behind_the_reads_of_both_calls():
         inputs = (nodes[name.lstrip("^").partition(":")[0]] for name in node.input)
         earlier += [other for other in inputs if other not in earlier]
     assert sum(node.op == "ReadVariableOp" and node.input[0] == update.input[0] for node in earlier) == 2
+
+
+@pytest.mark.parametrize("inside", [branched, repeated])
+def test_a_persistent_tape_over_control_flow_inside(inside):
+    w = tf.Variable(values(3, 3))
+
+    def gradient(wrap):
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.reduce_sum(wrap(lambda h: inside(lambda h: tf.tanh(h @ w), h))(tf.sin(w)) ** 2)
+        return tape.gradient(loss, w)
+
+    np.testing.assert_allclose(called(gradient)(recompute_grad), gradient(lambda f: f), atol=1e-6)
+
+
+def test_a_scan_in_a_function_that_is_recomputed_eagerly_is_refused_only_if_it_draws():
+    xs = tf.Variable(values(4, 3))
+
+    def gradient(layer):
+        with tf.GradientTape() as tape:
+            ys = recompute_grad(lambda xs: scan(lambda carry, x: (carry, layer(x)), None, xs)[1])(xs * 1.0)
+        return tape.gradient(ys, xs)
+
+    np.testing.assert_allclose(gradient(tf.sin), np.cos(xs), rtol=1e-5)
+    with pytest.raises(GradientError, match="random op"):
+        gradient(lambda x: tf.nn.dropout(x, 0.5))
+
+
+def test_a_call_that_only_the_first_trace_makes_is_refused():
+    layers = iter([called(tf.sin), tf.identity])
+    with tf.Graph().as_default(), pytest.raises(GradientError, match="fewer cond, loop or call"):
+        x = tf.constant(1.0)
+        tf.gradients(recompute_grad(lambda x: tf.cos(next(layers)(x)))(x), x)
+
+
+def test_eager_scans_draw_anew_under_a_global_seed():
+    def twice():
+        tf.random.set_seed(3)
+        return [scan(lambda carry, x: (carry, tf.nn.dropout(x, 0.5)), None, tf.ones([2, 64]))[1] for _ in range(2)]
+
+    try:
+        first, again = twice(), twice()
+    finally:
+        tf.random.set_seed(None)
+    np.testing.assert_array_equal(first, again)
+    assert not np.array_equal(*first)

@@ -27,7 +27,9 @@ DRAWS = {"dropout", "noise"}
 WRAPPERS = {"recompute", "scan"}  # the blocks that call their steps again
 FLAVOURS = ("switch", "reference", "functional")  # the kind of control flow and of variable
 ENTRIES = ("gradients", "rewrite", "rewrite_twice", "train", "minimize", "later_update", "second_order", "function")
-TAPES = ("tape", "tape_update", "compiled", "compiled_update", "eager")  # entries that need no session
+# The entries that need no session. In the first ones the engine finds the tape.
+TRACED_TAPES = ("tape", "tape_update", "tape_twice", "compiled", "compiled_update")
+TAPES = (*TRACED_TAPES, "eager", "eager_twice", "tape_outside")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,9 @@ def _is_quick(steps: tuple) -> bool:
 def _has_gradient(recipe: Recipe) -> bool:
     """TensorFlow has no second gradient of a Switch/Merge loop, and that of this pooling differs from run to run."""
     lacking = {"pool"} if recipe.flavour == "functional" else {"pool", *LOOPS}
-    return recipe.entry != "second_order" or lacking.isdisjoint(flatten(recipe.steps))
+    return recipe.entry not in ("second_order", "tape_twice", "eager_twice") or lacking.isdisjoint(
+        flatten(recipe.steps)
+    )
 
 
 # The steps are drawn last, as Hypothesis often gives the simplest value to whatever comes late.
@@ -76,7 +80,14 @@ def _is_repeatable(recipe: Recipe) -> bool:
     names = flatten(recipe.steps)
     if recipe.entry.startswith("compiled"):  # XLA ignores seeds, and has no Python callbacks and no second device
         return {*DRAWS, "python", "device"}.isdisjoint(names)
-    return recipe.entry != "eager" or "python" not in names  # there the callback is Python code, which runs twice
+    if recipe.entry.endswith("twice") and recipe.entry in TAPES:
+        # More of these take long, and wrappers that nest inside another graph are a documented limit.
+        blocks = sum(name in ("cond", "case", "call", *LOOPS) for name in names)
+        if blocks > 1 or (blocks and sum(name in WRAPPERS for name in names) > 1):
+            return False
+    if recipe.entry == "later_update":  # a second call may see the update, as docs/recompute-grad.md says
+        return {"memory", "shift"}.isdisjoint(names)
+    return not recipe.entry.startswith("eager") or "python" not in names  # there the callback runs twice
 
 
 def _nested(blocks: list[tuple[str, int, tuple]], innermost: tuple) -> tuple:
@@ -88,7 +99,7 @@ def _nested(blocks: list[tuple[str, int, tuple]], innermost: tuple) -> tuple:
 
 
 def _needs_a_function(recipe: Recipe) -> bool:
-    return recipe.entry in TAPES[:-1] or not WRAPPERS.isdisjoint(flatten(recipe.steps))
+    return recipe.entry in TRACED_TAPES or not WRAPPERS.isdisjoint(flatten(recipe.steps))
 
 
 def _function_recipes(flavours: tuple, entries: tuple) -> st.SearchStrategy:
@@ -123,7 +134,7 @@ def may_be_refused(recipe: Recipe) -> bool:
                 continue
             if name == "python" or (name in ("count", "state") and recipe.flavour == "reference"):
                 return True
-            if name in (*DRAWS, "state") and recipe.entry == "eager":
+            if name in (*DRAWS, "state") and recipe.entry.startswith("eager"):
                 return True
             if name in DRAWS and {"call", *LOOPS} & {*inside[1:]}:
                 return True

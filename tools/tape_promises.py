@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import gradcheckpoint
 from tools import promises
-from tools.random_graphs import Model, Recipe, flatten
+from tools.random_graphs import TRACED_TAPES, Model, Recipe, flatten
 
 
 @dataclasses.dataclass
@@ -23,15 +23,29 @@ class Outcome:
 
 
 def _step(model: Model) -> Callable:
-    def step(x, extra, ids, flag):
-        model.take(x, extra, ids, flag)
+    entry = model.recipe.entry
+
+    def forward(*inputs):
+        model.take(*inputs)
+        return model.loss()
+
+    def penalized(*inputs):
         with tf.GradientTape() as tape:
-            loss = model.loss()
+            loss = forward(*inputs)
+        return loss + tf.reduce_sum(tf.square(tape.gradient(loss, model.kernels[0])))
+
+    loss_of = penalized if entry.endswith("twice") else forward
+    if entry == "tape_outside":
+        loss_of = tf.function(forward, input_signature=model.signature, autograph=False)
+
+    def step(x, extra, ids, flag):
+        with tf.GradientTape() as tape:
+            loss = loss_of(x, extra, ids, flag)
         gradients = tape.gradient(loss, model.weights)
-        if model.recipe.entry == "eager" and "scan" in flatten(model.recipe.steps):
+        if entry.startswith("eager") and "scan" in flatten(model.recipe.steps):
             # A scan is traced, so it gives dense gradients, and zeros for a branch that is not taken.
             gradients = [w * 0 if g is None else tf.convert_to_tensor(g) for w, g in zip(model.weights, gradients)]
-        if not model.recipe.entry.endswith("update"):
+        if not entry.endswith("update"):
             return [loss, *gradients]
         for weight, gradient in zip(model.weights, gradients):
             if gradient is not None:
@@ -44,7 +58,7 @@ def _step(model: Model) -> Callable:
 
 
 def _traced(model: Model, function: Callable) -> Callable:
-    if model.recipe.entry == "eager":
+    if model.recipe.entry not in TRACED_TAPES:
         return _step(model)
     is_compiled = model.recipe.entry.startswith("compiled")
     return function(_step(model), input_signature=model.signature, autograph=False, jit_compile=is_compiled)
@@ -90,4 +104,4 @@ def check_mode(recipe: Recipe, mode: str, twin: Outcome, loaded: bool = False) -
 
 
 def trials(recipe: Recipe) -> list[tuple[str, bool]]:
-    return promises.two_trials(recipe)[: 1 if recipe.entry == "eager" else 2]
+    return promises.two_trials(recipe)[: 2 if recipe.entry in TRACED_TAPES else 1]

@@ -11,6 +11,7 @@ gradient of a Switch/Merge loop cannot carry a tensor list.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
@@ -46,22 +47,27 @@ def scan(step: Step, init: Any, xs: Any, *, segment: int | None = None) -> tuple
     if segment is not None and (not isinstance(segment, numbers.Integral) or isinstance(segment, bool) or segment < 1):
         raise ConfigError(f"segment must be None or a whole number of steps above 0, not {segment!r}.")
     name = getattr(step, "__qualname__", type(step).__name__)
-    carry, sequences, seed = _tensors(init), _tensors(xs), fresh_seed()
+    carry, sequences, is_eager = _tensors(init), _tensors(xs), tf.executing_eagerly()
     _check_lengths(sequences)
 
-    if tf.executing_eagerly():
+    if is_eager:
         step = tf.__internal__.autograph.tf_convert(step, tf.__internal__.autograph.control_status_ctx())
     else:
         step = private_tape.with_callers_autograph(step)
 
-    def loop(carry: list[tf.Tensor], sequences: list[tf.Tensor], seed: tf.Tensor) -> tuple[Any, Any]:
+    def new_seed() -> tf.Tensor:
+        # Each eager call is traced anew, and under a global seed a new trace would draw the same number.
+        with tf.init_scope() if is_eager else contextlib.nullcontext():
+            return fresh_seed()
+
+    def loop(carry: list[tf.Tensor], sequences: list[tf.Tensor]) -> tuple[Any, Any]:
         with tf.name_scope("scan"):
-            return _scan(_FlatStep(step, name, init, xs), carry, sequences, seed, segment)
+            return _scan(_FlatStep(step, name, init, xs), carry, sequences, new_seed, segment)
 
     if private_tape.enclosing_loop(tf.compat.v1.get_default_graph()) is not None:
         # The gradient of a Switch/Merge loop cannot stack the tensor lists of ours, so it makes them anew.
-        return recompute.run(Call(loop, name, ((carry, sequences, seed), {})), seed)
-    return (tf.function(loop, autograph=False) if tf.executing_eagerly() else loop)(carry, sequences, seed)
+        return recompute.run(Call(loop, name, ((carry, sequences), {})))
+    return (tf.function(loop, autograph=False) if is_eager else loop)(carry, sequences)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,11 +116,14 @@ class _FlatStep:
 
 
 def _scan(
-    step: _FlatStep, carry: list[tf.Tensor], sequences: list[tf.Tensor], seed: tf.Tensor, segment: int | None
+    step: _FlatStep,
+    carry: list[tf.Tensor],
+    sequences: list[tf.Tensor],
+    new_seed: Callable[[], tf.Tensor],
+    segment: int | None,
 ) -> tuple[Any, Any]:
     y_structure, needs_seed = step.probe(carry, sequences)
-    if not needs_seed:  # A recomputed function around this one could not repeat the draw in a loop of its own.
-        seed = tf.constant(0)
+    seed = new_seed() if needs_seed else tf.constant(0)  # A recomputed function around this one may refuse a draw.
     y_specs = [spec for spec in tf.nest.flatten(y_structure) if spec is not None]
     windows = Windows.over(sequences, segment)
     x_specs = [tf.TensorSpec(value.shape[1:], value.dtype) for value in sequences]

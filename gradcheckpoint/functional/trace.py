@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.graph import private, private_tape
+from gradcheckpoint.graph.functions import INLINED, WHILES
 
 _ENTRIES = frozenset(["Switch", "RefSwitch", "Enter", "RefEnter"])
 _FORWARDERS = _ENTRIES | {"Identity", "RefIdentity"}
@@ -140,6 +141,8 @@ def writers(handle: tf.Tensor, among: Callable[[tf.Operation], bool]) -> list[tf
 
 def _kind(op: tf.Operation) -> str:
     """An op's type, with its switches and rates, such as ``is_training`` and ``alpha``."""
+    if op.type in INLINED | WHILES:  # Under a persistent tape or two tapes, TensorFlow wraps a cond or loop in a call.
+        return "cond, loop or call"
     attrs = sorted(op.node_def.attr.items())
     settings = [f"{name}={op.get_attr(name)}" for name, value in attrs if name[0] != "_" and (value.b or value.f)]
     return f"{op.type}({', '.join(settings)})" if settings else str(op.type)
