@@ -108,6 +108,20 @@ def test_a_scan_in_a_cond_or_a_loop(around, mode):
     assert_same(run(mode, functools.partial(model, scan)), run(mode, functools.partial(model, unrolled)))
 
 
+def test_a_scan_and_its_gradient_in_one_switch_merge_loop():
+    def model(loop, variable):
+        xs, w = variable(values(5, 3)), variable(values(3, seed=1))
+
+        def descend(xs):
+            last, _ = loop(lambda carry, x: (tf.sin(carry * w + x), None), xs[0], xs)
+            return xs - tf.gradients(last, xs)[0]
+
+        return lambda: (tf.reduce_sum(w), [repeated(descend, xs * 1.0)]), [w]
+
+    ours, plain = (run("session_v1", functools.partial(model, loop)) for loop in (scan, unrolled))
+    assert_same(ours, plain)
+
+
 def test_a_scan_that_draws_nothing_may_lie_in_a_loop_of_a_recomputed_function():
     def model(loop, variable):
         wrap = recompute_grad if loop is scan else lambda f: f

@@ -242,7 +242,7 @@ def _possible_sizes(loop: Loop) -> set[Tensor]:
     for node in loop.body.nodes:
         is_known = node.kind in PURE and all(tensor in found or tensor.node.constant for tensor in node.inputs)
         if node.kind is Kind.SHAPE or node.type == INVARIANT or (is_known and node.type != CARRIED):
-            found.update(tensor for tensor in node.outputs if len(tensor.shape) < 2 - tensor.is_float)
+            found.update(t for t in node.outputs if not t.shape or (len(t.shape) == 1 and not t.is_float))
     return found
 
 
