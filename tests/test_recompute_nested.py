@@ -157,6 +157,24 @@ def test_a_scan_gets_a_new_seed_in_each_run_wherever_its_step_draws(how):
     assert len({row.tobytes() for row in [*ys, *later]}) == 8
 
 
+@pytest.mark.parametrize(("home", "inside"), [("/cpu:1", None), ("/cpu:0", "/cpu:1"), ("/cpu:1", "/cpu:0")])
+def test_a_variable_on_another_device_is_updated_once(home, inside):
+    def block(h):
+        with tf.device(inside):
+            return tf.sin(h * scale.assign_add(1.0))
+
+    with tf.Graph().as_default():
+        with tf.device(home):
+            scale = tf.Variable(1.0, trainable=False)
+        x = tf.constant(0.3)
+        y = recompute_grad(block)(x)
+        (gradient,) = tf.gradients(y, x)
+        with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
+            session.run(scale.initializer)
+            assert session.run([y, gradient]) == pytest.approx([np.sin(0.6), 2 * np.cos(0.6)])
+            assert session.run(scale) == 2
+
+
 def test_xla_still_knows_a_size_that_follows_from_a_scalar():
     @tf.function(jit_compile=True)
     def step(x, is_long, share):
@@ -239,3 +257,23 @@ def test_eager_scans_draw_anew_under_a_global_seed():
         tf.random.set_seed(None)
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(*first)
+
+
+def test_a_function_over_two_devices_is_recomputed_on_both():
+    def block(h):
+        for device, table in tables.items():
+            with tf.device(device):
+                h = tf.sin(h + tf.gather(table, [0, 1]))
+        return h
+
+    with tf.Graph().as_default() as graph:
+        x, tables = tf.constant(values(2, 3)), {}
+        for device in ("/device:CPU:0", "/device:CPU:1"):
+            with tf.device(device):
+                tables[device] = tf.Variable(values(2, 3, seed=1))
+        ours, plain = (tf.gradients(f(x), [x, *tables.values()]) for f in (recompute_grad(block), block))
+        with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            assert_same(*((0, session.run(gradients), []) for gradients in (ours, plain)))
+    again = [op for op in graph.get_operations() if op.type == "Sin" and op.name.startswith("recompute/")]
+    assert [op.device for op in again] == list(tables)

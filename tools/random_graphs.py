@@ -79,7 +79,8 @@ recipes = st.builds(
 def _is_repeatable(recipe: Recipe) -> bool:
     names = flatten(recipe.steps)
     if recipe.entry.startswith("compiled"):  # XLA ignores seeds, and has no Python callbacks and no second device
-        return {*DRAWS, "python", "device"}.isdisjoint(names)
+        has_ties = "maximum" in names and "select" in names  # at zero, which its rounding breaks either way
+        return not has_ties and {*DRAWS, "python", "device"}.isdisjoint(names)
     if recipe.entry.endswith("twice") and recipe.entry in TAPES:
         # More of these take long, and wrappers that nest inside another graph are a documented limit.
         blocks = sum(name in ("cond", "case", "call", *LOOPS) for name in names)

@@ -12,6 +12,7 @@ from gradcheckpoint.functional import context, effects, gates
 from gradcheckpoint.functional.call import Call, result_positions, tensors_in
 from gradcheckpoint.functional.draws import Draws, fresh_seed
 from gradcheckpoint.functional.trace import Trace, writers
+from gradcheckpoint.functional.updates import beside
 from gradcheckpoint.graph import private, private_tape, walk
 
 
@@ -137,7 +138,7 @@ def _value_before(handle: tf.Tensor, spec: tf.TensorSpec, users: list[tf.Operati
     """
     with private_tape.stop_recording():
         before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype, name="before")
-        with tf.control_dependencies([before]):
+        with tf.control_dependencies([before]), beside(handle):
             (alias,) = tf.identity_n([handle], name="begin_update")
         private_tape.copy_handle_data(handle, alias)
         for op, slot in walk.places_of(handle):

@@ -25,9 +25,11 @@ _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphK
 
 def gradients(first: FirstCall, upstream: list[Any], wanted: list[int], *, by_tape: bool) -> dict[int, Any]:
     """The gradients of the sources numbered in ``wanted``, given those of the results."""
-    with tf.name_scope("recompute"), tf.device(first.seed.device):
+    graph = tf.compat.v1.get_default_graph()
+    # tf.gradients would put every op on the device of the results, though the function may use several.
+    with tf.name_scope("recompute"), graph.colocate_with(None, ignore_existing=True), tf.device(first.seed.device):
         second = _SecondCall(first, upstream)
-        with private_tape.reachable(tf.compat.v1.get_default_graph(), [source.tensor for source in first.sources]):
+        with private_tape.reachable(graph, [source.tensor for source in first.sources]):
             return second.gradients(wanted, by_tape)
 
 

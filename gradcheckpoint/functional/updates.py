@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+
 import tensorflow as tf
 
 from gradcheckpoint.functional.call import Call
@@ -41,8 +43,14 @@ class Scratch:
 
 
 def _starting_from(scratch: tf.Tensor, value: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=scratch, value=value)]):
+    start = tf.raw_ops.AssignVariableOp(resource=scratch, value=value)
+    with tf.control_dependencies([start]), beside(start.inputs[0]):
         return link([scratch], [real], lambda gradients, watched: gradients)[0]
+
+
+def beside(handle: tf.Tensor) -> AbstractContextManager[None]:
+    """Place ops with a variable. TensorFlow does so for each op that takes its handle, but not for an ``IdentityN``."""
+    return handle.graph.colocate_with(handle.op, ignore_existing=True)
 
 
 def order(trace: Trace) -> None:
