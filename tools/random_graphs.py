@@ -76,19 +76,24 @@ recipes = st.builds(
 ).filter(_has_gradient)
 
 
-def _is_repeatable(recipe: Recipe) -> bool:
-    names = flatten(recipe.steps)
-    if recipe.entry.startswith("compiled"):  # XLA ignores seeds, and has no Python callbacks and no second device
-        has_ties = "maximum" in names and "select" in names  # at zero, which its rounding breaks either way
-        return not has_ties and {*DRAWS, "python", "device"}.isdisjoint(names)
-    if recipe.entry.endswith("twice") and recipe.entry in TAPES:
-        # More of these take long, and wrappers that nest inside another graph are a documented limit.
-        blocks = sum(name in ("cond", "case", "call", *LOOPS) for name in names)
-        if blocks > 1 or (blocks and sum(name in WRAPPERS for name in names) > 1):
-            return False
-    if recipe.entry == "later_update":  # a second call may see the update, as docs/recompute-grad.md says
-        return {"memory", "shift"}.isdisjoint(names)
-    return not recipe.entry.startswith("eager") or "python" not in names  # there the callback runs twice
+def _is_comparable(recipe: Recipe) -> bool:
+    """Return whether a recipe stays clear of TensorFlow's own faults, and of the limits that the docs state."""
+    names, entry = flatten(recipe.steps), recipe.entry
+    has = {*names}.issuperset
+    blocks = sum(name in ("cond", "case", "call", *LOOPS) for name in names)
+    is_twice = entry in ("second_order", "tape_twice", "eager_twice")
+    return not any(
+        (
+            # XLA ignores seeds, has no callbacks and no second device, and rounds a tie at zero either way.
+            entry.startswith("compiled") and (has({"maximum", "select"}) or {*DRAWS, "python", "device"} & {*names}),
+            entry.startswith("eager") and has({"python"}),  # the callback is Python code, which runs twice
+            entry == "later_update" and (has({"memory"}) or has({"shift"})),  # a second call may see the update
+            is_twice and blocks and (has({"custom"}) or sum(name in WRAPPERS for name in names) > 1),
+            is_twice and entry in TAPES and blocks > 1,  # these take minutes
+            recipe.flavour == "reference" and has({"scan", "count"}),
+            has({"scan", "case", "custom"}),  # TensorFlow fails on these in any functional loop
+        )
+    )
 
 
 def _nested(blocks: list[tuple[str, int, tuple]], innermost: tuple) -> tuple:
@@ -119,7 +124,7 @@ def _function_recipes(flavours: tuple, entries: tuple) -> st.SearchStrategy:
 
 # Graphs with recompute_grad or scan, and steps under a tape.
 function_recipes = (_function_recipes(("functional",), TAPES) | _function_recipes(FLAVOURS, ENTRIES)).filter(
-    lambda recipe: _needs_a_function(recipe) and _has_gradient(recipe) and _is_repeatable(recipe)
+    lambda recipe: _needs_a_function(recipe) and _has_gradient(recipe) and _is_comparable(recipe)
 )
 
 
@@ -138,6 +143,8 @@ def may_be_refused(recipe: Recipe) -> bool:
             if name in (*DRAWS, "state") and recipe.entry.startswith("eager"):
                 return True
             if name in DRAWS and {"call", *LOOPS} & {*inside[1:]}:
+                return True
+            if name in ("cond", "case", *WRAPPERS) and "scan" in inside[1:]:  # the scan may draw a seed for it
                 return True
         return False
 
