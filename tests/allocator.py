@@ -37,6 +37,8 @@ def without_holes():
             else:
                 size = size * 5 // 4 // GRAIN * GRAIN
             del probe
+        # Leave holes for small tensors. One that is cut from a free block of 2 MiB leaves a hole for a tensor of 1 MiB.
+        plugs += [allocate(2**13)[0] for _ in range(256)][1::2]
         yield
     finally:
         gc.enable()
