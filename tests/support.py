@@ -147,4 +147,4 @@ def check(build, setting, tolerance=1e-4, must_copy=True, config=None, **options
 def peak(targets, values=None):
     """The allocator's peak for one step of the default graph."""
     with session() as opened:
-        return peak_of(lambda: opened.run(targets, values))
+        return peak_of(lambda: opened.run(targets, values), repeats=3)

@@ -277,7 +277,7 @@ def test_both_halves_of_a_gan_step_save_memory():
 
     x = tf.constant(data(4096, 32))
     ours, plain = compare(build, [(x,)] * 2, "50%", autograph=False), tf.function(build()[0], autograph=False)
-    assert peak_of(lambda: ours(x)) < 0.6 * peak_of(lambda: plain(x))
+    assert peak_of(lambda: ours(x), repeats=3) < 0.6 * peak_of(lambda: plain(x), repeats=3)
     assert 0.2 < ours.report.peak_after / ours.report.peak_before <= 0.5
 
 
