@@ -9,6 +9,7 @@ from execution import MODES, assert_same, run, stepper, values
 from tensorflow.python.eager import context
 
 from gradcheckpoint import GradientError, get_recompute_context, recompute_grad, scan, stateless_dropout
+from tests.test_loops_nested import repeat
 from tests.test_recompute_grad import compare
 from tests.test_scan import unrolled
 
@@ -18,7 +19,7 @@ def called(function):
 
 
 def repeated(function, h):
-    return tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, function(h)), (0, h), maximum_iterations=2)[1]
+    return repeat(function, h, 2, maximum_iterations=2)
 
 
 def branched(function, h):

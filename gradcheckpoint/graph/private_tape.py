@@ -12,6 +12,8 @@ from tensorflow.python.eager import backprop_util, context, record, tape
 from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, op_def_registry
 from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, variable_scope, while_v2
 
+from gradcheckpoint.graph import private
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Tapes.
@@ -159,15 +161,15 @@ def reachable(graph: tf.Graph, tensors: Sequence[tf.Tensor]) -> Iterator[None]:
     TensorFlow would hand that loop the popped values, but first refuses an input from another loop.
     """
     loop = enclosing_loop(graph)
-    homes = {} if loop is None else {x.op: x.op._get_control_flow_context() for x in tensors if x.name in loop._values}
+    homes = {} if loop is None else {x.op: private.context_of(x.op) for x in tensors if x.name in loop._values}
     moved = {op: home for op, home in homes.items() if control_flow_util.GetContainingWhileContext(home) is not loop}
     for op in moved:
-        op._set_control_flow_context(None)
+        private.join_context(op, None)
     try:
         yield
     finally:
         for op, home in moved.items():
-            op._set_control_flow_context(home)
+            private.join_context(op, home)
 
 
 def orders_side_effects(graph: tf.Graph) -> bool:
