@@ -166,7 +166,8 @@ def test_batch_norm_under_a_fed_flag(setting, update_in_branch):
     "reduce",
     [
         lambda h: tf.reduce_max(h, axis=1),
-        lambda h: tf.reduce_min(h),
+        # The least of many entries lies where GELU is flat, and there rounding alone moves the gradient by 40%.
+        lambda h: tf.reduce_min(tf.reshape(h, [2, -1]), axis=0),
         lambda h: tf.math.segment_max(h, np.arange(64) // 4),
         lambda h: tf.math.unsorted_segment_max(h, np.arange(64) % 4, 4),
         lambda h: tf.nn.max_pool2d(tf.reshape(h, [4, 4, 4, 64]), 2, 2, "VALID"),
