@@ -129,6 +129,7 @@ def test_a_model_saves_and_loads_as_a_plain_one(tmp_path):
     np.testing.assert_allclose(ops.convert_to_numpy(loaded(data(2, 8))), ops.convert_to_numpy(model(data(2, 8))))
 
 
+@(pytest.mark.allocator if BACKEND == "tensorflow" else lambda test: test)
 def test_memory_is_saved():
     from tools.benchmark_keras_recompute import build, peak
 

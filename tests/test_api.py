@@ -27,6 +27,7 @@ v1 = tf.compat.v1
 SCOPES = Setting()
 
 
+@pytest.mark.allocator
 def test_scopes_free_memory_under_default_settings():
     with SCOPES.graph():
         model = chain(SCOPES, 36, rows=16384, per_scope=6)
@@ -36,6 +37,7 @@ def test_scopes_free_memory_under_default_settings():
         assert peak(gradcheckpoint.gradients(model.loss, model.variables), model.feeds[0]) <= 15 * MIB
 
 
+@pytest.mark.allocator
 @settings(BOTH, memory=[None])
 def test_weight_noise_is_not_drawn_ahead_and_needs_no_new_feed(setting):
     with setting.graph():
@@ -55,6 +57,7 @@ def test_weight_noise_is_not_drawn_ahead_and_needs_no_new_feed(setting):
             assert opened.run(weight, {training: True}).shape == (512, 512)
 
 
+@pytest.mark.allocator
 @settings(BOTH, memory=[None])
 @pytest.mark.parametrize("kind", ["cond", "case"])
 def test_scopes_inside_a_branch(setting, kind):

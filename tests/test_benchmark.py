@@ -7,18 +7,17 @@ import pytest
 
 pytest.importorskip("tabulate")
 
-from tests.allocator import without_holes
 from tools import benchmark, benchmark_models, benchmark_report, benchmark_runs
 
 
+@pytest.mark.allocator
 def test_a_small_model_runs_in_every_kind_of_mode(monkeypatch, tmp_path, capsys):
     small = benchmark_models.Model(functools.partial(benchmark_models.chain, depth=16, rows=8192, width=8, per_block=4))
     monkeypatch.setattr(benchmark_models, "MODELS", {"small": small})
     results = tmp_path / "results.json"
     modes = ["recompute_grad", "recompute_grad-function", "scopes", "auto", "1%"]
 
-    with without_holes():
-        status = benchmark.main(["--modes", *modes, "--repeats", "1", "--timed-repeats", "1", "--json", str(results)])
+    status = benchmark.main(["--modes", *modes, "--repeats", "1", "--timed-repeats", "1", "--json", str(results)])
 
     assert status == 0
     rows = {row["mode"]: row for row in json.loads(results.read_text())}

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 from example_modules import import_example
 
@@ -34,6 +35,7 @@ def gradients_and_peak(differentiate):
             return runs, peak_of(step)
 
 
+@pytest.mark.allocator
 def test_a_scope_per_layer_gives_the_same_gradients_in_a_quarter_of_the_memory():
     plain, plain_peak = gradients_and_peak(tf.gradients)
     ours, peak = gradients_and_peak(lambda ys, xs: gradcheckpoint.gradients(ys, xs, scopes=example.LAYERS))
@@ -42,6 +44,7 @@ def test_a_scope_per_layer_gives_the_same_gradients_in_a_quarter_of_the_memory()
     assert peak < 0.25 * plain_peak
 
 
+@pytest.mark.allocator
 def test_fine_tuning_gives_the_same_losses():
     job = config(2, 32), None, random_batch(4, 32), 4
     plain, _ = example.fine_tune(*job)

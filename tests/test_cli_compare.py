@@ -70,6 +70,7 @@ def test_a_real_process_prints_only_json_and_noisy_layers_save_memory(tmp_path):
     assert result["max_gradient_error"] < 1e-4
 
 
+@pytest.mark.allocator
 def test_the_conformer_example_has_the_plain_gradients(capsys, tmp_path):
     source = (ROOT / "examples/conformer.py").read_text()
     (tmp_path / "net.py").write_text(source.replace("BLOCKS = 4", "BLOCKS = 1") + "print('loaded')")
@@ -79,6 +80,7 @@ def test_the_conformer_example_has_the_plain_gradients(capsys, tmp_path):
     assert "step 2 of 2" in err
 
 
+@pytest.mark.allocator
 def test_memory_reaches_the_engine(capsys, path, monkeypatch):
     seen = []
     rewrite = gradcheckpoint.rewrite
@@ -88,6 +90,7 @@ def test_memory_reaches_the_engine(capsys, path, monkeypatch):
     assert sorted(seen[0]["shapes"].values()) == [(2,), (2,), (2, 6), (2, 6, 8)]
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("factor", [1.5, float("nan")])
 def test_a_wrong_gradient_fails_the_comparison(capsys, path, monkeypatch, factor):
     def spoil(loss, train_op, **options):
@@ -126,6 +129,7 @@ def test_advice_is_spelled_as_flags(capsys, path):
     assert "pass --memory auto" in run(capsys, "compare", path, *SMALL)[2]
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize(("time", "expected"), [("1000000", "out of memory"), ("16000000", "too large for any memory")])
 def test_a_batch_that_cannot_fit_is_a_user_error(capsys, path, time, expected):
     status, _, err = run(capsys, "compare", path, "--batch", "16000000", "--time", time, "--json")

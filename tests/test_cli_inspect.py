@@ -15,6 +15,7 @@ from support import Setting, v1
 import gradcheckpoint
 from gradcheckpoint.files import parse
 from gradcheckpoint.report.data import Entry
+from tests.dependencies import needs
 
 ROOT = Path(__file__).parent.parent
 NAMES = ("--loss", "loss", "--target", "train")
@@ -284,7 +285,8 @@ __attribute__((constructor)) static void define(void) {
 """
 
 
-@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs a C compiler on Linux")
+@needs("cc", found=bool(shutil.which("cc")), hint="install a C compiler")
+@pytest.mark.skipif(sys.platform != "linux", reason="links as Linux does")
 def test_an_op_library(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("own.c").write_text(OWN_OP)

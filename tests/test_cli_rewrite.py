@@ -14,6 +14,7 @@ from support import BOTH, assert_close, settings, v1
 from gradcheckpoint.files import parse
 from gradcheckpoint.graph import defs
 from tests.allocator import peak_of
+from tests.dependencies import needs
 from tools import benchmark_models, benchmark_runs
 
 AUTO = (*SHAPE, "--memory", "auto")
@@ -50,6 +51,7 @@ def test_the_old_checkpoint_restores_and_trains_the_same(setting, tmp_path):
     assert_close(train(tmp_path / "small.meta", tmp_path / "model"), train(path, tmp_path / "model"))
 
 
+@pytest.mark.allocator
 def test_the_transformer_is_predicted_and_fits_its_budget(tmp_path):
     model = benchmark_models.Model(lambda make: benchmark_models.transformer(make, depth=8, batch=2))
     built = benchmark_runs.build(model, lambda function: function, None)
@@ -157,7 +159,7 @@ def test_a_budget_that_is_met_already_changes_nothing(meta, tmp_path):
     assert read_meta(tmp_path / "same.meta") == read_meta(meta)
 
 
-@pytest.mark.skipif("TF1_PYTHON" not in os.environ, reason="set TF1_PYTHON to a Python that has TensorFlow 1.15")
+@needs("tensorflow-1", found="TF1_PYTHON" in os.environ, hint="set TF1_PYTHON to a Python that has TensorFlow 1.15")
 def test_a_graph_from_tensorflow_1_trains_there_to_the_same_losses(tmp_path):
     def in_tensorflow_1(*arguments):
         # Keras sets TF2_BEHAVIOR in this process, which would change the defaults of TensorFlow 1.15.

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning
 both_compilers = pytest.mark.parametrize("xla", [False, True], ids=["graph", "xla"])
 
 
+@pytest.mark.allocator
 @both_compilers
 def test_48_layers_peak_under_a_third(xla):
     weights, x = kernels(48, 32), tf.constant(data(8192, 32))
@@ -27,8 +28,7 @@ def test_48_layers_peak_under_a_third(xla):
 
     ours, plain = gradcheckpoint.function(step, memory="auto", jit_compile=xla), tf.function(step, jit_compile=xla)
     peaks = [peak_of(lambda function=function: function(x), repeats=2) for function in (ours, plain)]
-    # XLA asks for one piece, for which the allocator may hand out a free one of up to twice the size.
-    assert peaks[0] < (0.5 if xla else 0.33) * peaks[1]
+    assert peaks[0] < 0.33 * peaks[1]
     assert_close(ours(x), plain(x))
     if xla:
         texts = [function.experimental_get_compiler_ir(x)(stage="optimized_hlo") for function in (ours, plain)]
@@ -260,6 +260,7 @@ def test_gradient_penalty(xla):
     compare(build, jit_compile=xla)
 
 
+@pytest.mark.allocator
 def test_both_halves_of_a_gan_step_save_memory():
     def build():
         generator, critic = kernels(2, 32), kernels(16, 32, seed=30)

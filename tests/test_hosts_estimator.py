@@ -59,6 +59,7 @@ def trained_weights(model_fn, folder, **config):
     return estimator.train(rows, steps=2).get_variable_value("w0")
 
 
+@pytest.mark.allocator
 def test_berts_own_model_fn_resumes_a_plain_checkpoint_with_the_same_losses(tmp_path, old_shapes, reports):
     example = import_example("bert_estimator", needs="bert")
     bert = example.bert_model_fn(layers=2, width=32)

@@ -40,6 +40,7 @@ def op_counts(graph):
     return collections.Counter(op.type for op in graph.get_operations())
 
 
+@pytest.mark.allocator
 @pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")
 def test_the_example_trains_to_the_same_losses_in_less_memory(monkeypatch):
     example = import_example("patched_gradients")

@@ -9,6 +9,7 @@ example = import_example("mesh_blocks", needs="mesh_tensorflow")
 mtf = example.mtf
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize(("split", "dropout"), [("batch", 0.0), ("hidden", 0.1)])
 def test_auto_trains_to_the_same_losses_in_less_memory_than_the_hosts_own_tool(split, dropout):
     def train(tool):

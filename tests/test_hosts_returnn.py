@@ -1,6 +1,5 @@
 """``gradcheckpoint.hosts.returnn`` against the real package."""
 
-import importlib.util
 import pickle
 import subprocess
 import sys
@@ -9,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("returnn") is None, reason="needs the extra 'returnn'")
+from tests.dependencies import needs
+
+pytestmark = needs("returnn", hint="install the extra 'returnn'")
 
 
 @pytest.fixture(scope="module")

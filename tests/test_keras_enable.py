@@ -42,6 +42,7 @@ def fit_both(plain, ours, x=None, y=None, tolerance=1e-4, **arguments):
     assert_close([losses[1], *ours.get_weights()], [losses[0], *plain.get_weights()], tolerance)
 
 
+@pytest.mark.allocator
 @pytest.mark.skipif(not IS_KERAS_3, reason="the target is set for Keras 3")
 def test_20_blocks_peak_under_035_and_reach_the_same_weights():
     plain, ours, _ = twins(lambda: stack(20, 32))

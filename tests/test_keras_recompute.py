@@ -1,13 +1,14 @@
 """Keras picks its backend on import, and bert4keras3 patches Keras, so each backend has a process of its own."""
 
 import importlib.metadata
-import importlib.util
 import os
 import pathlib
 import subprocess
 import sys
 
 import pytest
+
+from tests.dependencies import needs
 
 if int(importlib.metadata.version("keras").partition(".")[0]) < 3:
     pytest.skip("needs Keras 3", allow_module_level=True)
@@ -18,10 +19,8 @@ TESTS = pathlib.Path(__file__).parent
 WITHOUT_TENSORFLOW = "import sys, pytest; sys.modules['tensorflow'] = None; sys.exit(pytest.main(sys.argv[1:]))"
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=needs(name)) for name in ("tensorflow", "jax", "torch")])
 def test_backend(backend):
-    if importlib.util.find_spec(backend) is None:
-        pytest.skip(f"needs {backend}")
     start = ["-m", "pytest"] if backend == "tensorflow" else ["-c", WITHOUT_TENSORFLOW]
     result = subprocess.run(
         [sys.executable, *start, "-q", str(TESTS / "keras_recompute_cases.py")],

@@ -131,6 +131,7 @@ def test_items_of_a_fed_sequence_are_sliced_again(setting, time_major):
     assert sum(entry.bytes for entry in in_loop(report.kept)) == 9 * 9 * 8 * 4
 
 
+@pytest.mark.allocator
 @flows
 def test_the_saving_is_real_and_predicted(setting):
     with setting.graph():
@@ -142,7 +143,7 @@ def test_the_saving_is_real_and_predicted(setting):
         ours = support.peak(gradients, model.feeds[0])
     assert ours < 0.25 * plain
     assert report.peak_before == pytest.approx(plain, rel=0.2)
-    assert report.peak_after == pytest.approx(ours, rel=0.3)
+    assert report.peak_after == pytest.approx(ours, rel=0.15)
 
 
 def test_the_gradient_of_a_large_mean_is_not_held_through_the_loop():
@@ -155,12 +156,13 @@ def test_the_gradient_of_a_large_mean_is_not_held_through_the_loop():
     assert any(op.type == "Exit" for op in walk.ancestors([tile]))
 
 
+@pytest.mark.allocator
 @flows
 def test_a_few_large_iterations_are_recomputed_one_at_a_time(setting):
     with setting.graph():
         model = looped(setting, layers, trips=8, rows=2048, width=32, count=8)
         activation = 2048 * 32 * 4
-        assert support.peak(rewritten(model, setting)[0], model.feeds[0]) < 36 * activation
+        assert support.peak(rewritten(model, setting)[0], model.feeds[0]) < 24 * activation
 
 
 @flows
@@ -500,6 +502,7 @@ def test_a_counter_that_waits_for_its_own_loop_is_no_cycle():
     assert_close(*results)
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("how", ["closed", "tracing", "compiled"])
 def test_a_loop_in_a_function(how):
     weights = [tf.Variable(data(64, 64, seed=seed) / 8) for seed in range(6)]

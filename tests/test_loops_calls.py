@@ -60,6 +60,7 @@ def test_a_second_rewrite_and_later_gradients(wrap):
                 assert_close(opened.run(later, values), wanted)
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("wrap", WRAPPERS[:2])
 def test_the_saving_is_real_and_predicted(wrap):
     plain, ours, report = measured(lambda setting: stepped(setting, wrap, rows=512, width=16, trips=60), SCOPES)
@@ -134,6 +135,7 @@ def test_a_pure_call_in_a_v1_loop():
     assert stacked_per_step(report, 6 * 16 * 8 * 4) < 1.1
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("how", ["called", "branched", "compiled"])
 def test_in_a_function(how):
     weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(6)]

@@ -85,6 +85,7 @@ def test_gradients_are_the_plain_ones(setting, wrap):
     check(lambda setting: wrapped(setting, wrap), setting, must_copy=False)
 
 
+@pytest.mark.allocator
 @wrappers
 def test_the_saving_is_real_and_predicted(wrap):
     results, peaks = [], []
@@ -104,6 +105,7 @@ def test_the_saving_is_real_and_predicted(wrap):
     assert report.peak_after == pytest.approx(peaks[1], rel=0.3)
 
 
+@pytest.mark.allocator
 @wrappers
 def test_in_a_function_with_dropout_and_a_side_effect(wrap):
     weights, bias = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(4)], tf.Variable(data(16))

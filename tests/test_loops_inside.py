@@ -62,13 +62,14 @@ def test_training_is_the_same(setting):
         assert_close(results[way], results["plain"])
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize(
     ("setting", "way"), list(zip([*SETTINGS, *SETTINGS[::2]], ["gradients", "train", "train", "inner", "inner"]))
 )
 def test_the_saving_is_real(setting, way):
     with setting.graph():
         fetches, values, _ = microbatched(setting, way, rows=2048, width=16, depth=24)
-        assert support.peak(fetches, values) < 20 * 2048 * 16 * 4  # plain: one for each layer, and some
+        assert support.peak(fetches, values) < 17 * 2048 * 16 * 4  # plain: one for each layer, and some
 
 
 @settings(functional=BOTH, memory=(None,))

@@ -65,6 +65,7 @@ def test_an_inner_loop_stacks_only_its_state(setting, trips):
     assert 0.5 < report.extra_compute <= 1
 
 
+@pytest.mark.allocator
 @flows
 def test_the_saving_in_an_inner_loop_is_real_and_predicted(setting):
     plain, ours, report = measured(lambda setting: nested(setting, (4, 20), rows=512, width=16, count=4), setting)
@@ -200,6 +201,7 @@ def test_a_failure_leaves_the_old_results(setting, monkeypatch):
             assert_close(opened.run(gradients + later, model.feeds[0]), plain * 2, 1e-5)
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("jit_compile", BOTH)
 def test_a_nested_loop_in_a_function(jit_compile):
     weights = [tf.Variable(data(16, 16, seed=seed) / 4) for seed in range(8)]

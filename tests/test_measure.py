@@ -6,37 +6,27 @@ import pytest
 import tensorflow as tf
 
 from gradcheckpoint import measure
-from tests.allocator import allocate, without_holes
 
 MIB = 2**20
 
 
+@pytest.mark.allocator
 def test_peak_counts_what_a_step_allocates_and_not_what_is_resident():
     with tf.Graph().as_default():
         resident = tf.Variable(tf.zeros([8 * MIB // 4]))
         total = tf.reduce_sum(tf.random.uniform([4 * MIB // 4])) + resident[0]
-        with tf.compat.v1.Session() as session, without_holes():
+        with tf.compat.v1.Session() as session:
             session.run(resident.initializer)
             peak = measure.peak_bytes(lambda: session.run(total), device="CPU:0")
     assert 4 * MIB <= peak < 4.1 * MIB
 
 
+@pytest.mark.allocator
 def test_peak_is_the_highest_run_after_the_warm_up():
     sizes = iter([64, 1, 8, 1])
-    with tf.device("CPU:0"), without_holes():
+    with tf.device("CPU:0"):
         peak = measure.peak_bytes(lambda: tf.random.uniform([next(sizes) * MIB // 4]), device="CPU:0")
     assert 8 * MIB <= peak < 8.1 * MIB
-
-
-@pytest.mark.parametrize("hole", [0.3, 1.5, 10, 50])
-def test_a_hole_is_counted_whole_unless_it_is_plugged(hole):
-    hole, size = int(hole * 1024) * 1024, int(hole * 640) * 1024
-    with without_holes():
-        blocks = [allocate(hole)[0] for _ in range(3)]
-        del blocks[1]
-        assert allocate(size)[1] == hole
-        with without_holes():
-            assert allocate(size)[1] == size
 
 
 def test_steps_run_in_turns_and_the_least_time_counts(monkeypatch):

@@ -257,6 +257,7 @@ def rewritten(source, batch, time):
     return network, train_op
 
 
+@pytest.mark.allocator
 def test_marked_subnetworks_save_memory():
     def peak(network, train_op):
         feed = network.random_feed(16, 256)

@@ -1,6 +1,5 @@
 """Our builder and RETURNN compute the same from the same dict and weights."""
 
-import importlib.util
 import pickle
 import subprocess
 import sys
@@ -13,8 +12,9 @@ import tensorflow as tf
 from gradcheckpoint.network import build, layers
 from gradcheckpoint.network.activations import ACTIVATIONS
 from gradcheckpoint.network.registry import CLASSES
+from tests.dependencies import needs
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("returnn") is None, reason="needs the extra 'returnn'")
+pytestmark = needs("returnn", hint="install the extra 'returnn'")
 
 
 def layer(kind, source="data", /, **options):

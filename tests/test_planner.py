@@ -17,6 +17,7 @@ def megabyte_chain(depth=32, **arguments):
     return model, tf.gradients(model.loss, model.variables)
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize(("memory", "most"), [("50%", 17), (12 * MIB, 12), ("10MiB", 10), ("auto", 12), ("min", 8)])
 def test_the_measured_peak_fits(memory, most):
     with PLANNED.graph():
@@ -112,6 +113,7 @@ def test_cheap_ops_are_recomputed_before_products():
         assert {op.type for op in copies(graph) if not op.name.startswith("gradients")} == {"Sin"}
 
 
+@pytest.mark.allocator
 def test_a_shared_kernel_is_summed_as_it_goes():
     def build(setting):
         h, values = feed(4, 512)

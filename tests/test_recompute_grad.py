@@ -538,6 +538,7 @@ def test_sequential_recomputes_every_chain_but_the_last(count, period, again):
     assert calls == [*range(count), *again]
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("mode", ["session", "session_ref", "function", "xla", "eager"])
 def test_memory_is_saved(mode):
     def model(period, variable):

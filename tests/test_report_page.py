@@ -9,9 +9,10 @@ import pytest
 
 from gradcheckpoint import Report
 from gradcheckpoint.report.data import Entry, Lifetime, Profile
+from tests.dependencies import needs
 
 playwright = pytest.importorskip("playwright.sync_api")
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+pytestmark = needs("chromium", found=bool(shutil.which("chromium")))
 
 STORED = (Path(__file__).parent / "data" / "report_format_1.json").read_text()
 

@@ -157,6 +157,7 @@ def test_second_order_gradients():
     assert_same(run("session", functools.partial(model, scan)), run("session", functools.partial(model, unrolled)))
 
 
+@pytest.mark.allocator
 @pytest.mark.parametrize("mode", ["session_v1", "function"])
 def test_memory_grows_like_the_root_of_the_length(mode):
     row = 128 * 64 * 4
