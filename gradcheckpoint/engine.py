@@ -16,7 +16,7 @@ from gradcheckpoint.edit.apply import apply_plan
 from gradcheckpoint.edit.loop_copies import LoopJournal
 from gradcheckpoint.edit.loops import apply_loop_plans, attaching_functions, publish_body, tie_constants
 from gradcheckpoint.errors import BudgetError, ConfigError, GradientError
-from gradcheckpoint.graph import fed_items, loop_variables, names, private
+from gradcheckpoint.graph import fed_items, loop_variables, names, pins, private
 from gradcheckpoint.graph.loops import Iteration, Loop, all_loops, loops_in
 from gradcheckpoint.graph.read import read
 from gradcheckpoint.graph.variables import watch_variables
@@ -213,7 +213,18 @@ def _classify(view: View, request: Request) -> tuple[int, dict[Loop, int]]:
     buffers.find_buffers(view)
     keeps.find_keeps(view, asked, _in_view(view, request.differentiated))
     keep_loop_inputs(view)
+    _keep_loose_draws(graph, view)
     return conditions, in_loops
+
+
+def _keep_loose_draws(graph: tf.Graph, view: View) -> None:
+    """A session that has run does not see a new pin, so under XLA it might draw other numbers than the copy does."""
+    if graph.building_function:
+        return
+    nodes = (node for node in _with_bodies(view).nodes if node.placed and node.forward and not node.kept)
+    loose = [node for node in nodes if pins.has_loose_draw(node.op)]
+    for node in loose if loose and private.has_open_session(graph) else ():
+        node.kept = "a session is open, so this draw cannot be kept out of XLA's clusters, which draw other numbers"
 
 
 def _check_sizes(view: View, options: Options) -> None:

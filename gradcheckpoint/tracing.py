@@ -127,12 +127,12 @@ class Rewriter:
             if not hasattr(tensor, "op") or not isinstance(tensor, tf.Tensor):  # a variable, or a constant
                 continue
             if tensor.shape.is_fully_defined():
-                shape = tuple(tensor.shape)
+                shape = tuple(tensor.shape.as_list())
                 self._seen[number] = max(shape, self._seen.get(number, shape), key=_elements)
                 continue
             known = [self._seen[number]] if number in self._seen else []
             if len(actual) == len(traced) and tf.TensorShape(actual[number].shape).is_fully_defined():
-                known.append(tuple(actual[number].shape))
+                known.append(tuple(tf.TensorShape(actual[number].shape).as_list()))
             known = [shape for shape in known if tensor.shape.is_compatible_with(shape)]
             if known:
                 sizes.append((tensor, max(known, key=_elements)))
@@ -210,7 +210,7 @@ def _filled(traced: tf.TensorShape, given: Shape) -> Shape:
     """A size that a trace knows, such as that of a last, smaller batch, overrides the one given."""
     if traced.rank != len(given):
         return given
-    return tuple(size if known is None else known for known, size in zip(traced, given))
+    return tuple(size if known is None else known for known, size in zip(traced.as_list(), given))
 
 
 def _lookup(graph: tf.Graph, name: str, role: str) -> list[tf.Tensor]:

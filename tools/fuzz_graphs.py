@@ -11,6 +11,7 @@ import dataclasses
 import faulthandler
 import gc
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import hypothesis
 
 import gradcheckpoint
-from tools import promises, random_graphs, tape_promises
+from tools import promises, random_graphs, runtimes, tape_promises
 from tools.random_graphs import Recipe
 
 _MOST_SHRINKS = 30
@@ -142,7 +143,11 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--functions", action="store_true", help="draw graphs with recompute_grad, scan or a tape")
+    listed = "; ".join(f"{name}: {text}" for name, text in runtimes.RUNTIMES.items())
+    parser.add_argument("--runtime", choices=runtimes.RUNTIMES, default="default", help=listed)
+    parser.add_argument("--onednn", choices=("on", "off"), default="on", help="whatever the machine's default is")
     arguments = parser.parse_args()
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(arguments.onednn == "on"))  # for the worker, which starts afresh
     recipes = random_graphs.function_recipes if arguments.functions else random_graphs.recipes
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
@@ -150,6 +155,10 @@ def main() -> int:
     for recipe in draw(recipes, arguments.count, arguments.seed):
         if tally["graphs"] == arguments.count or time.monotonic() > deadline:
             break
+        if recipe.entry not in random_graphs.TAPES:
+            recipe = dataclasses.replace(recipe, runtime=arguments.runtime)
+        elif arguments.runtime != "default":
+            continue
         if (counts := worker.run(examine, recipe)) is not None:
             tally += counts
         elif worker.run(_run_twin, recipe):

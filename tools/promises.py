@@ -18,6 +18,7 @@ import tensorflow as tf
 
 import gradcheckpoint
 from gradcheckpoint.functional import recompute
+from tools import runtimes
 from tools.random_graphs import DRAWS, ROWS, WIDTH, WRAPPERS, Model, Recipe, flatten
 
 v1 = tf.compat.v1
@@ -59,6 +60,7 @@ class Twin:
     values: dict
     effects: dict
     passed: set[bytes]  # two modes may give the very same graph, which is run only once
+    values_under_runtime: dict | None = None  # what mixed precision makes of ``values``
     is_plain: bool = True  # whether ``step.graph`` is still what ``_build`` gives
 
 
@@ -200,9 +202,8 @@ def dense(values: np.ndarray, indices: np.ndarray | None = None, shape: np.ndarr
     return result
 
 
-def _run(step: Step) -> tuple[dict, dict]:
+def _run(step: Step, runtime: str = "default") -> tuple[dict, dict]:
     """Run all gradients or the train op, and then one gradient alone. Return the values and the side effects."""
-    config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True, operation_timeout_in_ms=30_000)
     model, values, effects = step.model, {}, {}
     feeds = [{f"{name}:0": value for name, value in feed.items()} for feed in model.feeds()]
     variables = [*model.weights, *model.states, *model.frozen] if step.train else model.states
@@ -210,10 +211,12 @@ def _run(step: Step) -> tuple[dict, dict]:
     runs = {"the step": ([] if step.train else step.present, step.train), "one gradient": (step.present[-1:], [])}
     # Whether the draws of a call go on from one fetch to the next depends on whether TensorFlow inlines it.
     starts_anew = "call" in flatten(model.recipe.steps) or _is_traced(model.recipe)
+    ends = tf.nest.flatten([step.present, step.train, reads, step.initializer, [*feeds[0]]])
+    graph, config = runtimes.graph_for(runtime, step.graph, ends), runtimes.config_of(runtime)
     with contextlib.ExitStack() as stack:
         for name, fetches in runs.items():
             if starts_anew or not values:
-                session = stack.enter_context(v1.Session(graph=step.graph, config=config))
+                session = stack.enter_context(v1.Session(graph=graph, config=config))
             model.python_calls.clear()
             session.run(step.initializer)
             results = [dense(*parts) for feed in feeds for parts in session.run(fetches, feed)[0]]
@@ -223,15 +226,18 @@ def _run(step: Step) -> tuple[dict, dict]:
 
 
 def twin_of(recipe: Recipe) -> Twin:
+    """Return the plain step. It runs without XLA's clusters, which would draw other numbers."""
     try:
-        step = _build(recipe, model_of=plain_model)
-        values, effects = _run(step)
+        with runtimes.tensor_shapes(recipe.v1_shapes):
+            step = _build(recipe, model_of=plain_model)
+        values, effects = _run(step, "gpu" if recipe.runtime == "gpu" else "default")
+        narrowed = _run(step, "mixed")[0] if recipe.runtime == "mixed" else None
     except Exception as error:
         raise UnsupportedError(f"{type(error).__name__}: {error}") from error
     if not step.present or not all(np.isfinite(value).all() for group in values.values() for value in group):
         raise UnsupportedError("the plain gradients are missing or not finite")
     graph_def = step.graph.as_graph_def(add_shapes=True)
-    return Twin(step, graph_def, _feeds_needed(step), values, effects, set(), not has_wrapper(recipe))
+    return Twin(step, graph_def, _feeds_needed(step), values, effects, set(), narrowed, not has_wrapper(recipe))
 
 
 def _may_be_dense(recipe: Recipe) -> bool:
@@ -242,17 +248,22 @@ def _may_be_dense(recipe: Recipe) -> bool:
     return recipe.entry == "second_order" and "call" in names and has_wrapper(recipe)
 
 
-def check_values(recipe: Recipe, name: str, ours: list[np.ndarray], twins: list[np.ndarray]) -> None:
-    tolerance = 2e-2 if "half" in flatten(recipe.steps) else 5e-4
+def check_values(
+    recipe: Recipe, name: str, ours: list[np.ndarray], twins: list[np.ndarray], narrowed: list[np.ndarray] | None = None
+) -> None:
+    """Under mixed precision, ours may also be four times as far from ``twins`` as the plain graph's ``narrowed`` are."""
+    tolerance = 2e-2 if "half" in flatten(recipe.steps) or narrowed else 5e-4
     assert len(ours) == len(twins), f"{name} has {len(ours)} values, not {len(twins)}"
     for index, (mine, plain) in enumerate(zip(ours, twins)):
         error, scale = np.abs(mine - plain).max(), np.abs(plain).max() + 1e-3
-        assert error <= tolerance * scale, f"value {index} of {name} is off by {error / scale:.3g} of its size"
+        allowed = max(tolerance * scale, 4 * np.abs(narrowed[index] - plain).max() if narrowed else 0)
+        assert error <= allowed, f"value {index} of {name} is off by {error / scale:.3g} of its size"
 
 
 def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> bool:
     """Raise if the rewrite breaks a promise. Return whether it recomputes anything."""
-    step = _in_mode(recipe, mode, twin, loaded and not _is_traced(recipe))
+    with runtimes.tensor_shapes(recipe.v1_shapes):
+        step = _in_mode(recipe, mode, twin, loaded and not _is_traced(recipe))
     for report in step.reports if mode == "budget" else ():
         limit = step.limit or report.peak_before * BUDGET_SHARE / 100
         assert report.peak_after <= limit, f"the predicted peak {report.peak_after} exceeds the budget {limit}"
@@ -264,10 +275,12 @@ def check_mode(recipe: Recipe, mode: str, twin: Twin, loaded: bool = False) -> b
     if key not in twin.passed:
         for mine, plain in zip(_feeds_needed(step), twin.needs):
             assert mine <= plain, f"a fetch needs the new feeds {mine - plain}"
-        values, effects = _run(step)
+        values, effects = _run(step, recipe.runtime)
         assert effects == twin.effects, f"side effects ran {effects} times, not {twin.effects}"
         for name, group in twin.values.items():
-            check_values(recipe, name, values[name], group)
+            check_values(
+                recipe, name, values[name], group, twin.values_under_runtime and twin.values_under_runtime[name]
+            )
         twin.passed.add(key)
     return any(report.recomputed for report in step.reports)
 
@@ -282,7 +295,8 @@ def trials(recipe: Recipe) -> list[tuple[str, bool]]:
     if has_wrapper(recipe):  # the twin's GraphDef lacks it
         return two_trials(recipe)
     built = MODES[zlib.crc32(repr(recipe).encode()) % len(MODES)]
-    return [(mode, mode != built) for mode in MODES]
+    modes = [built] if recipe.runtime == "clustered" else MODES  # XLA takes seconds to compile a graph's clusters
+    return [(mode, mode != built) for mode in modes]
 
 
 def check(recipe: Recipe) -> int:

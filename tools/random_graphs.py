@@ -11,6 +11,7 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import gradcheckpoint
+from tools import fused_steps, runtimes
 
 v1 = tf.compat.v1
 ROWS, WIDTH, WORDS, KERNELS = 260, 4, 6, 3  # with so many rows, a mask is large enough to be packed
@@ -19,7 +20,8 @@ PICKS = 6
 # A step is (name, pick) or (name, pick, steps). `pick` chooses a weight, an earlier tensor or a variant.
 OPS = """dense dense fused tanh gelu relu add multiply concat reshape softmax norm maximum top_k stop custom
     dropout dropout noise noise count state state python embed embed half double feed
-    select pool batch_norm slice power product shift memory""".split()  # noqa: SIM905
+    select pool batch_norm slice power product shift memory stateless stateless""".split()  # noqa: SIM905
+OPS += fused_steps.NAMES
 BLOCKS = """scope scope scope scope scope scope scope scope scope_keeping_draws exclude exclude named named device
     cond cond cond case loop loop sequence call device""".split()  # noqa: SIM905
 LOOPS = {"loop", "sequence", "scan"}
@@ -38,6 +40,8 @@ class Recipe:
     flavour: str = "switch"
     entry: str = "gradients"
     unknown_rows: bool = False
+    v1_shapes: bool = False
+    runtime: str = "default"  # one of runtimes.RUNTIMES; a step under a tape always has the default
 
 
 def _steps(depth: int, least: int, most: int, ops: list = OPS, blocks: list = BLOCKS) -> st.SearchStrategy:
@@ -72,6 +76,7 @@ recipes = st.builds(
     flavour=st.sampled_from(FLAVOURS),
     entry=st.sampled_from(ENTRIES),
     unknown_rows=st.booleans(),
+    v1_shapes=st.booleans(),
     steps=_steps(3, 3, 5).filter(_is_quick),
 ).filter(_has_gradient)
 
@@ -90,6 +95,7 @@ def _is_comparable(recipe: Recipe) -> bool:
             entry == "later_update" and (has({"memory"}) or has({"shift"})),  # a second call may see the update
             is_twice and blocks and (has({"custom"}) or sum(name in WRAPPERS for name in names) > 1),
             is_twice and entry in TAPES and blocks > 1,  # these take minutes
+            entry in TAPES and has({"defun"}),  # a tape cannot see through a Defun
             recipe.flavour == "reference" and has({"scan", "count"}),
             has({"scan", "case", "custom"}),  # TensorFlow fails on these in any functional loop
         )
@@ -109,16 +115,16 @@ def _needs_a_function(recipe: Recipe) -> bool:
 
 
 def _function_recipes(flavours: tuple, entries: tuple) -> st.SearchStrategy:
-    ops = [*OPS, "stateless", "stateless"]
     blocks = ["recompute", "cond", "scan", "loop", "recompute", "call", "scope", "case", "recompute", "sequence"]
-    block = st.tuples(st.sampled_from(blocks), st.integers(0, PICKS - 1), _steps(0, 0, 1, ops))
-    nests = st.builds(_nested, st.lists(block, min_size=2, max_size=3), _steps(0, 2, 3, ops))
+    block = st.tuples(st.sampled_from(blocks), st.integers(0, PICKS - 1), _steps(0, 0, 1))
+    nests = st.builds(_nested, st.lists(block, min_size=2, max_size=3), _steps(0, 2, 3))
     return st.builds(
         Recipe,
         flavour=st.sampled_from(flavours),
         entry=st.sampled_from(entries),
         unknown_rows=st.booleans(),
-        steps=nests | _steps(3, 2, 4, ops, [*blocks, *BLOCKS[4:]]).filter(_is_quick),
+        v1_shapes=st.booleans(),
+        steps=nests | _steps(3, 2, 4, OPS, [*blocks, *BLOCKS[4:]]).filter(_is_quick),
     )
 
 
@@ -151,16 +157,19 @@ def may_be_refused(recipe: Recipe) -> bool:
     return unrepeatable(recipe.steps, ())
 
 
-def _with_states(steps: tuple, numbers: Iterator[int], in_loop: bool = False) -> tuple:
-    """Give each "state" step a variable of its own, by its pick, as a block may be called more than once.
+def _numbered(steps: tuple, states: Iterator[int], draws: Iterator[int], around: frozenset = frozenset()) -> tuple:
+    """Add to the pick of some steps a number of their own, as a block may be called more than once.
 
-    In a loop it only reads: plain TensorFlow does not order one iteration's read against another's update.
+    Each "state" step has its own variable. In a loop it only reads: plain TensorFlow does not order one iteration's
+    read against another's update. Each "stateless" step outside wrapped functions has its own name.
     """
     result = []
     for name, pick, *body in steps:
         if name == "state":
-            name, pick = "state_read" if in_loop else name, pick + PICKS * next(numbers)
-        result.append((name, pick, *(_with_states(inner, numbers, in_loop or name in LOOPS) for inner in body)))
+            name, pick = "state_read" if around & LOOPS else name, pick + PICKS * next(states)
+        elif name == "stateless" and not around & WRAPPERS:
+            pick += PICKS * next(draws)
+        result.append((name, pick, *(_numbered(inner, states, draws, around | {name}) for inner in body)))
     return tuple(result)
 
 
@@ -198,10 +207,11 @@ class Model:
         self.kernels = [variable(_normal(seed, WIDTH, WIDTH) / 2) for seed in range(KERNELS)]
         self.bias = variable(_normal(10, WIDTH))
         self.table = variable(_normal(11, WORDS, WIDTH)) if "embed" in names else None
-        self.weights = [weight for weight in (*self.kernels, self.bias, self.table) if weight is not None]
+        self.filters = variable(_normal(15, 3, 1, WIDTH, WIDTH) / 3) if {*names} & {*fused_steps.NAMES} else None
+        self.weights = [weight for weight in (*self.kernels, self.filters, self.bias, self.table) if weight is not None]
         self.counters = [variable(0, False)] if "count" in names else []
         self.states = [variable(_normal(12, WIDTH), False) for name in names if name == "state"]
-        self._steps, self._wraps = _with_states(recipe.steps, itertools.count()), wraps
+        self._steps, self._wraps = _numbered(recipe.steps, itertools.count(), itertools.count(1)), wraps
         # The model only reads these. The caller may change them after the step.
         self.memory = variable(_normal(13, WORDS, WIDTH), False) if "memory" in names else None
         self.shift = variable(_normal(14, WIDTH), False) if "shift" in names else None
@@ -293,6 +303,8 @@ class Model:
 
     def _op(self, name: str, pick: int, earlier: list) -> tf.Tensor:
         h, other, kernel = earlier[-1], earlier[max(-2 - pick, -len(earlier))], self.kernels[pick % KERNELS]
+        if name in fused_steps.NAMES:
+            return fused_steps.apply(name, pick, h, other, self)
         ops = {
             "dense": lambda: tf.tanh(h @ kernel),
             "fused": lambda: tf.nn.elu(tf.nn.bias_add(h @ kernel, self.bias)),
@@ -314,7 +326,7 @@ class Model:
             "count": lambda: self._after(self.counters[0].assign_add(1), h),
             "state": lambda: self._state(h, pick),
             "state_read": lambda: tf.tanh(h + self.states[-1 - pick // PICKS]),
-            "stateless": lambda: gradcheckpoint.stateless_dropout(h, 0.25, [pick, self.ids[-1]]),
+            "stateless": lambda: self._stateless(h, pick),
             "python": lambda: self._after(tf.numpy_function(self._called, [h], tf.int64), h),
             "embed": lambda: tf.tanh(h + tf.gather(self.table, self.ids)),
             "half": lambda: tf.cast(tf.tanh(tf.cast(h, tf.float16)), tf.float32),
@@ -330,6 +342,10 @@ class Model:
             "memory": lambda: tf.tanh(h + tf.gather(self.memory, self.ids)),
         }
         return ops[name]()
+
+    def _stateless(self, h: tf.Tensor, pick: int) -> tf.Tensor:
+        with tf.name_scope(f"{runtimes.LOOSE_DRAW}{pick // PICKS}" if pick >= PICKS else "draw"):
+            return gradcheckpoint.stateless_dropout(h, 0.25, [pick, self.ids[-1]])
 
     def _called(self, h: np.ndarray) -> np.int64:
         self.python_calls.append(h.shape)

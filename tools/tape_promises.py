@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import gradcheckpoint
-from tools import promises
+from tools import promises, runtimes
 from tools.random_graphs import TRACED_TAPES, Model, Recipe, flatten
 
 
@@ -77,7 +77,7 @@ def _run(model: Model, step: Callable) -> Outcome:
 
 def twin_of(recipe: Recipe) -> Outcome:
     try:
-        with promises.plain_model(recipe) as model:
+        with runtimes.tensor_shapes(recipe.v1_shapes), promises.plain_model(recipe) as model:
             twin = _run(model, _traced(model, tf.function))
     except Exception as error:
         raise promises.UnsupportedError(f"{type(error).__name__}: {error}") from error
@@ -91,7 +91,8 @@ def check_mode(recipe: Recipe, mode: str, twin: Outcome, loaded: bool = False) -
     model = Model(recipe)
     step = _traced(model, functools.partial(gradcheckpoint.function, memory=promises.MEMORY[mode]))
     try:
-        ours = _run(model, step)
+        with runtimes.tensor_shapes(recipe.v1_shapes):
+            ours = _run(model, step)
     except gradcheckpoint.BudgetError:
         return False
     report = getattr(step, "report", None)

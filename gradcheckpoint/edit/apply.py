@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from gradcheckpoint.edit.copier import Copier, Made
 from gradcheckpoint.edit.data_gates import DataGates
+from gradcheckpoint.edit.exact import pin_originals
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.verify import verify_graph, verify_plan
 from gradcheckpoint.graph import cycles, private, walk
@@ -15,7 +16,7 @@ from gradcheckpoint.graph.view import Node, View
 from gradcheckpoint.plan.steps import Plan, Step
 
 # The ops that a plan adds between a tensor and its readers, such as a gate or a partial sum.
-_PASS_ON = frozenset({"AddV2", "DeepCopy", "Identity", "PackBits"})
+_PASS_ON = frozenset({"AddV2", "DeepCopy", "EnsureShape", "Identity", "PackBits"})
 
 
 def apply_plan(
@@ -28,6 +29,7 @@ def apply_plan(
     verify_plan(view, plan)
     _leave_out_held(view)
     with private.bare(graph), Journal() as journal:
+        pin_originals((step.node for step in plan.steps if step.is_copy and not view.compiled), journal)
         copier = Copier(graph, len(plan.steps) + view.size + len(view.nodes))
         editor = _Editor(copier, journal, conditions, DataGates(view, conditions) if view.compiled else None)
         for step in plan.steps:
@@ -64,7 +66,8 @@ class _Editor:
 
     def realize(self, step: Step) -> None:
         node, made = step.node, self.made
-        inputs = [made[source].outputs[tensor.index] for source, tensor in zip(step.sources, node.inputs)]
+        # A source that is not the tensor's own node is a gate, which has one output.
+        inputs = [made[s].outputs[t.index if s.node is t.node else 0] for s, t in zip(step.sources, node.inputs)]
         if self._data_gates:
             inputs = self._data_gates.gated(step, inputs, made)
         waits = [made[gate].op for gate in step.gates]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
+from typing import Any
 
 import tensorflow as tf
 
@@ -33,6 +34,11 @@ class Journal:
             self._undo.append(partial(private.set_input, op, slot, old))
             private.set_input(op, slot, tensor)
             self.bypassed.append(old)
+
+    def set_attr(self, op: tf.Operation, name: str, value: Any) -> None:
+        attributes = private.unwired(op).attr
+        self._undo.append(partial(private.set_attr, op, name, attributes.get(name)))
+        private.set_attr(op, name, value)
 
     def add_controls(self, op: tf.Operation, controls: Sequence[tf.Operation]) -> None:
         old = op.control_inputs

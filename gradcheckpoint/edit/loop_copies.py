@@ -18,12 +18,6 @@ from gradcheckpoint.plan.restack import Restack
 class LoopJournal(Journal):
     """A journal that also takes the edits that loops need."""
 
-    def set_attr(self, op: tf.Operation, name: str, value: Any) -> None:
-        old = private.AttrValue()
-        old.CopyFrom(op.node_def.attr[name])
-        self._undo.append(lambda: private_loops.set_attr(op, name, old))
-        private_loops.set_attr(op, name, value)
-
     def remove_control(self, op: tf.Operation, control: tf.Operation) -> None:
         old = op.control_inputs
         self._undo.append(lambda: private.set_controls(op, old))
@@ -67,7 +61,7 @@ def recompute(
                 with tf.control_dependencies(pivot):
                     axis = tf.constant(loop.slices[node][0], name=f"{name}/axis")
                 op = tf.raw_ops.GatherV2(params=inputs[0], indices=inputs[1], axis=axis, name=name).op
-            private_loops.set_attr(op, marks.COPY_OF, mark)
+            private.set_attr(op, marks.COPY_OF, mark)
         else:
             op = clone(node.op, name, inputs, controls, **{marks.COPY_OF: mark, "_class": None})
             private.join_context(op, private.context_of(pivot[0]) if pivot else None)

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradcheckpoint.edit.exact import pin_originals
 from gradcheckpoint.edit.loop_copies import LoopJournal
 from gradcheckpoint.edit.loop_frames import edit_frames
 from gradcheckpoint.edit.loop_functions import OpOf, edit_functions
@@ -36,6 +37,8 @@ def apply_loop_plans(graph: tf.Graph, plans: Sequence[LoopPlan], journal: LoopJo
     """Edit the loops of ``graph``. ``op_of`` gives the op of a loop's node."""
     with private.bare(graph):
         for plan in plans:
+            restacks = (restack for inner in plan.nest() for restack in inner.restacks)
+            pin_originals((node for restack in restacks for node in restack.copies), journal)
             if plan.loop.function is not None:
                 edit_functions(plan, op_of, journal)
             else:

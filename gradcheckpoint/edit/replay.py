@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private, walk
+from gradcheckpoint.graph import pins, private, walk
 
 TWINS = {
     "RandomUniform": tf.raw_ops.StatelessRandomUniform,
@@ -60,6 +60,7 @@ def twin(draw: tf.Operation, seed: tf.Tensor) -> tf.Tensor:
     else:
         arguments = {"dtype": draw.get_attr("dtype")}
     result = TWINS[draw.type](shape=shape, seed=seed, name="replay", **arguments)
+    pins.pin(result.op)
     result.set_shape(draw.outputs[0].shape)
     if draw.graph.building_function:  # a function runs its stateful ops even if nothing reads them
         # If shape inference saw the zeros, it would refuse a saved graph, which records the draw's first shape.

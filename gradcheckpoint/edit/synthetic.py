@@ -39,6 +39,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "AddV2": lambda node, x, y: tf.raw_ops.AddV2(x=x, y=y),
     "Decrement": lambda node, index: index - 1,
     "DeepCopy": _deep_copy,
+    "EnsureShape": lambda node, x: tf.raw_ops.EnsureShape(input=x, shape=tf.TensorShape(None)),
     "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
     "IsZero": lambda node, index: tf.equal(index, 0),
     "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.edit import replay
-from gradcheckpoint.graph import private, private_tape
+from gradcheckpoint.graph import pins, private, private_tape
 
 
 def fresh_seed() -> tf.Tensor:
@@ -31,7 +31,10 @@ def fresh_seed() -> tf.Tensor:
 
 def derived_seed(seed: tf.Tensor, number: tf.Tensor | int) -> tf.Tensor:
     """A scalar int32 that follows from ``seed``, and is another for each ``number``."""
-    return tf.random.stateless_uniform([], tf.stack([seed, number]), minval=None, maxval=None, dtype=tf.int32)
+    derived = tf.random.stateless_uniform([], tf.stack([seed, number]), minval=None, maxval=None, dtype=tf.int32)
+    if not tf.executing_eagerly():
+        pins.pin_draws([derived.op, *(tensor.op for tensor in derived.op.inputs)])
+    return derived
 
 
 class Draws:
@@ -55,6 +58,8 @@ class Draws:
             yield
 
     def _swap(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
+        if graph is not None and isinstance(op_type, str) and pins.is_seeded(op_type):
+            pins.pin(outputs[0].op)
         if op_type not in replay.TWINS or self._in_initializer or not self._runs_once(graph):
             return outputs
         salt = zlib.crc32(f"{op_type} {self.counts[op_type]}".encode()) >> 1

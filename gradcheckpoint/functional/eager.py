@@ -103,7 +103,7 @@ class _Watcher:
         if op_type == "ReadVariableOp":
             before = outputs[0]  # It shares the variable's buffer until someone writes.
         elif op_type == "RngReadAndSkip":
-            before = outputs[0].numpy()[: spec.shape[0]]
+            before = outputs[0].numpy()[: spec.shape.as_list()[0]]
         self.variables[id(handle)] = (handle, before)
 
 

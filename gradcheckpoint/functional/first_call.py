@@ -13,7 +13,7 @@ from gradcheckpoint.functional.call import Call, result_positions, tensors_in
 from gradcheckpoint.functional.draws import Draws, fresh_seed
 from gradcheckpoint.functional.trace import Trace, writers
 from gradcheckpoint.functional.updates import beside
-from gradcheckpoint.graph import private, private_tape, walk
+from gradcheckpoint.graph import pins, private, private_tape, walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,7 @@ def trace_first(call: Call, seed: tf.Tensor) -> tuple[Any, FirstCall]:
         with tf.variable_creator_scope(trace.skip_variable), draws.swapping():
             result = call.run()
     trace.collect()
+    pins.pin_draws(trace.ops)
 
     tensors = tensors_in(result)
     positions = result_positions(tensors, trace.holds)

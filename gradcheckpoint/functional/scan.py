@@ -199,5 +199,5 @@ def _check_lengths(sequences: Sequence[tf.Tensor]) -> None:
             f"Every tensor in xs needs a known rank of at least 1, but the shapes are {shapes}. "
             "A Python list is a structure of several tensors: convert it with tf.constant."
         )
-    if len({value.shape[0] for value in sequences} - {None}) > 1:
+    if len({value.shape.as_list()[0] for value in sequences} - {None}) > 1:
         raise ConfigError(f"The tensors in xs must have the same length along their first axis: {shapes}.")

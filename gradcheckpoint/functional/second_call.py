@@ -18,7 +18,7 @@ from gradcheckpoint.functional.call import tensors_in
 from gradcheckpoint.functional.draws import Draws
 from gradcheckpoint.functional.first_call import FirstCall, Source
 from gradcheckpoint.functional.trace import Trace
-from gradcheckpoint.graph import private, private_tape
+from gradcheckpoint.graph import pins, private, private_tape
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
 
@@ -92,6 +92,7 @@ class _SecondCall:
             found = dict(zip(wanted, listed))
         trace.collect()
         self._move_to_leaves()  # Tapes and custom gradients remember the tensors from before the move.
+        pins.pin_draws(trace.ops)  # only now, as a gradient gives a cond, a loop or a call new functions
         self._scratch.finish()
         private_tape.adopt_outer_captures(trace.graph)
         return self._together({number: gradient for number, gradient in found.items() if gradient is not None})

@@ -27,7 +27,7 @@ class Windows:
 
     @classmethod
     def over(cls, sequences: Sequence[tf.Tensor], segment: int | None) -> Windows:
-        known = [value.shape[0] for value in sequences if value.shape[0] is not None]
+        known = [length for value in sequences if (length := value.shape.as_list()[0]) is not None]
         if len(known) == len(sequences):
             length = known[0]
             size = max(1, min(length, segment or math.ceil(math.sqrt(length))))
@@ -78,7 +78,7 @@ class Windows:
         if row_shape is None:
             # With no window to go by, a dimension that is not known is 0.
             unknown = tf.minimum(self.count, 1) * -1
-            row_shape = None if row.shape.rank is None else [unknown if n is None else n for n in row.shape]
+            row_shape = None if row.shape.rank is None else [unknown if n is None else n for n in row.shape.as_list()]
         shape = None if row_shape is None else tf.concat([[self.size], tf.cast(row_shape, tf.int32)], 0)
         stacked = stack(windows, spec, self.count, shape)
         rows = tf.reshape(stacked, tf.concat([[self.count * self.size], tf.shape(stacked)[2:]], 0))
@@ -102,7 +102,8 @@ def stack(items: tf.Tensor, spec: tf.TensorSpec, count: Any, shape: tf.Tensor | 
 
 
 def _shape_of(spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.constant(-1 if spec.shape.rank is None else [-1 if n is None else n for n in spec.shape], tf.int32)
+    sizes = -1 if spec.shape.rank is None else [-1 if n is None else n for n in spec.shape.as_list()]
+    return tf.constant(sizes, tf.int32)
 
 
 def _static(number: Any) -> int | None:

@@ -47,6 +47,10 @@ def _flops(node: Node, elements: int) -> float:
     if "FFT" in node.type:
         return 10 * elements * log2(elements + 1)
     shapes = [tensor.shape for tensor in (*node.inputs, node.outputs[0]) if tensor.is_float]
+    if "Block" in node.type:  # a recurrent cell: each row of the input meets every weight matrix
+        rows = prod(shapes[0][:-1])
+        weights = shapes[2:4] if "GRU" in node.type else shapes[3:4]
+        return (4.0 if "Grad" in node.type else 2.0) * rows * sum(map(prod, weights))
     if len(shapes) < 3 or not all(shapes):
         return elements
     if "Conv" in node.type:

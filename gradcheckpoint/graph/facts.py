@@ -29,7 +29,7 @@ class Kind(Enum):
 
 _TYPES = {
     Kind.ALIAS: """Identity IdentityN StopGradient PreventGradient Snapshot EnsureShape Reshape ExpandDims Squeeze
-        Bitcast Switch Merge RefSwitch""",
+        Bitcast Switch Merge RefSwitch XlaSharding""",
     Kind.ELEMENTWISE: """Abs Acos Acosh Add AddN AddV2 AccumulateNV2 Angle Asin Asinh Atan Atan2 Atanh BesselI0
         BesselI0e BesselI1 BesselI1e BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e BesselY0 BesselY1 Betainc
         BiasAdd BiasAddV1 BitwiseAnd BitwiseOr BitwiseXor Cast ClipByValue Complex ComplexAbs Conj Cos Cosh Dawsn
@@ -53,13 +53,19 @@ _TYPES = {
         SparseSegmentSum SparseSoftmaxCrossEntropyWithLogits Split SplitV StridedSlice StridedSliceGrad Sum
         TensorScatterAdd TensorScatterSub Tile Transpose Unpack UnsortedSegmentMax UnsortedSegmentMin
         UnsortedSegmentProd UnsortedSegmentSum StatelessRandomGetKeyCounter
+        CropAndResize CropAndResizeGradBoxes CropAndResizeGradImage FakeQuantWithMinMaxArgsGradient
+        FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannelGradient RaggedGather RaggedTensorToTensor
+        SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments SparseSegmentSumWithNumSegments
+        TensorScatterUpdate
         Zeros PackBits UnpackBits""",
     Kind.HEAVY: """BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D
         Conv3DBackpropFilterV2 Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
         DepthwiseConv2dNativeBackpropInput Einsum FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D MatMul RFFT RFFT2D
-        SparseTensorDenseMatMul""",
+        SparseTensorDenseMatMul Conv XlaEinsum BlockLSTM BlockLSTMGrad BlockLSTMGradV2 BlockLSTMV2 GRUBlockCell
+        GRUBlockCellGrad LSTMBlockCell LSTMBlockCellGrad""",
     Kind.STEP: """Ceil Equal Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual Mod
-        NotEqual Rint Round Sign TruncateDiv""",
+        NotEqual Rint Round Sign TruncateDiv FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
+        FakeQuantWithMinMaxVarsPerChannel""",
     Kind.CHOICE: """ApproxTopK ArgMax ArgMin Bucketize InTopKV2 LowerBound MaxPoolWithArgmax NthElement
         StatelessMultinomial TopK TopKV2 Unique UniqueV2 UpperBound Where""",
     Kind.SHAPE: "Rank Shape ShapeN Size",
@@ -93,6 +99,8 @@ SUMS = frozenset({"AddN", "AccumulateNV2"})
 COMPARES = frozenset(
     """Max Min MaxPool MaxPoolV2 MaxPool3D SegmentMax SegmentMin UnsortedSegmentMax UnsortedSegmentMin""".split()  # noqa: SIM905
 )
+# Where an index comes twice, a GPU keeps whichever write happens to be the last.
+UNORDERED = frozenset({"TensorScatterUpdate"})
 # The kernel hands its input on when the output has as many elements.
 ALIAS_IF_SAME_SIZE = frozenset({"BroadcastTo", "Mean", "Pad", "Slice", "StridedSlice", "Sum", "Tile"})
 # Along the first axis, these hand on a part of their input's buffer.

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client import session
-from tensorflow.python.framework import c_api_util, op_callbacks, ops, tensor_util
+from tensorflow.python.framework import c_api_util, function, op_callbacks, ops, tensor_util
 from tensorflow.python.ops import (
     control_flow_ops,
     control_flow_util,
@@ -101,6 +101,15 @@ def function_defs(graph: tf.Graph, names: Iterable[str] | None = None) -> list[A
         return [graph._functions[name].cached_definition for name in names or graph._functions]
 
 
+def add_function(graph: tf.Graph, definition: Any) -> str:
+    """Let the ops of ``graph`` call a ``FunctionDef``, under a new name that starts with its own. Return that name."""
+    definition.signature.name += f"_{ops.uid()}"
+    with graph.as_default(), tf.init_scope():  # a tf.function looks its functions up in the eager context
+        defined = function._from_definition(definition)
+    graph._add_function(defined)
+    return definition.signature.name
+
+
 def context_of(op: tf.Operation) -> Any:
     return op._get_control_flow_context()
 
@@ -131,6 +140,16 @@ def bare(graph: tf.Graph) -> Iterator[None]:
 
 def set_input(op: tf.Operation, slot: int, tensor: tf.Tensor) -> None:
     op._update_input(slot, tensor)
+
+
+def set_attr(op: tf.Operation, name: str, value: Any) -> None:
+    """Set an attribute to an ``AttrValue``, or remove it with None."""
+    if value is None:
+        op._clear_attr(name)
+    else:
+        op._set_attr(name, value)
+    if name in ("body", "cond"):
+        setattr(op, f"_{name}_graph", None)  # so that tf.gradients reads the function anew
 
 
 def add_controls(op: tf.Operation, controls: Sequence[tf.Operation]) -> None:

@@ -60,13 +60,7 @@ def variable_shape(handle: tf.Tensor) -> tuple[int | None, ...] | None:
     """Return the shape of the variable behind a handle, if the graph knows it."""
     known = handle_data_util.get_resource_handle_data(handle).shape_and_type
     shape = tf.TensorShape(known[0].shape if known else None)
-    return None if shape.rank is None else tuple(shape)
-
-
-def set_attr(op: tf.Operation, name: str, value: Any) -> None:
-    op._set_attr(name, value)
-    if name in ("body", "cond"):
-        setattr(op, f"_{name}_graph", None)  # so that tf.gradients reads the function anew
+    return None if shape.rank is None else tuple(shape.as_list())
 
 
 def function_of(op: tf.Operation, name: str) -> Any:
@@ -157,8 +151,8 @@ def widen(op: tf.Operation, body: Any, cond: Any, starts: Sequence[tf.Tensor]) -
     """Give a functional loop more variables, as its gradient does. ``body`` and ``cond`` take them already."""
     count = len(op.outputs)
     shapes = [*map(tf.TensorShape, op.get_attr("output_shapes")), *(start.shape for start in starts)]
-    set_attr(op, "body", body)
-    set_attr(op, "cond", cond)
+    private.set_attr(op, "body", body)
+    private.set_attr(op, "cond", cond)
     op._set_type_list_attr("T", [tensor.dtype for tensor in (*op.outputs, *starts)])
     op._set_shape_list_attr("output_shapes", shapes)
     controls = op.control_inputs

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import CycleError
-from gradcheckpoint.graph import anatomy, cycles, loops, marks, private, stacks, walk
+from gradcheckpoint.graph import anatomy, cycles, loops, marks, pins, private, stacks, walk
 from gradcheckpoint.graph.facts import EXITS, Kind, kind_of
 from gradcheckpoint.graph.functions import CALLS, INLINED, WHILES
 from gradcheckpoint.graph.inline import Inliner
@@ -309,6 +309,8 @@ class _Reader:
         if self._graph.building_function:
             # When the trace ends, TensorFlow makes every stateful op run, in the order of their making.
             return not private.is_stateful(op)
+        if pins.has_loose_draw(op) and self._session_is_open:  # the session may go on running the op beside its body
+            return False
         # Callers hold the outputs of a call, but only Identity ops after a cond, which can be rerouted.
         return not self._inliner.functions.is_stateful(op) or (op.type not in CALLS and not self._session_is_open)
 

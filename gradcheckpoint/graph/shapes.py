@@ -13,7 +13,7 @@ from typing import Any, Optional
 import numpy as np
 import tensorflow as tf
 
-from gradcheckpoint.graph import private, private_loops
+from gradcheckpoint.graph import private, private_files, private_loops
 from gradcheckpoint.graph.arrays import Arrays
 from gradcheckpoint.graph.facts import PURE, SWITCHES, Kind
 from gradcheckpoint.graph.loops import unwrapped
@@ -117,6 +117,8 @@ class Sizer:
             bounds = [value for value in map(self._value, inputs) if value is not None]
             return [((), min(bounds, default=None))]
         if not inputs or any(tensor.dtype in ("resource", "variant") for tensor in inputs):
+            return []
+        if private_files.op_def(node.type) is None:  # a Defun call, whose function the scratch graph lacks
             return []
         node_def = private.NodeDef(op=node.type)
         for name, attribute in node.op.node_def.attr.items():

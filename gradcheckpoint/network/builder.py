@@ -63,7 +63,7 @@ class Network:
                 raise ConfigError(f"layer {path!r} has no output for {time} frames: the network needs {least} or more")
         shapes: dict[tf.Tensor, tuple[int, ...]] = {}
         for frames in self.inputs.values():
-            shapes[frames.value] = (batch, frames.time.length(time), *frames.value.shape[2:])
+            shapes[frames.value] = (batch, frames.time.length(time), *frames.value.shape.as_list()[2:])
             shapes[frames.lengths] = (batch,)
         if any(math.prod(map(int, shape)) > MOST_ELEMENTS for shape in shapes.values()):
             raise ConfigError(f"a batch of {batch} sequences of {time} frames is too large for any memory")

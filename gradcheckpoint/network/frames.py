@@ -53,8 +53,8 @@ class Frames:
 
     def holding(self, value: tf.Tensor, *, logits: tf.Tensor | None = None) -> Frames:
         """Frames of the same lengths with other features."""
-        if value.dtype != tf.float32 or value.shape.rank != 3 or value.shape[-1] is None:
+        if value.dtype != tf.float32 or value.shape.rank != 3 or value.shape.as_list()[-1] is None:
             raise ValueError(
                 f"its output must be float32, batch x time x a known size, not {value.dtype.name} {value.shape}"
             )
-        return Frames(value, self.lengths, value.shape[-1], time=self.time, logits=logits)
+        return Frames(value, self.lengths, value.shape.as_list()[-1], time=self.time, logits=logits)

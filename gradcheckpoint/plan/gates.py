@@ -7,15 +7,17 @@ the peak, the latest ops are not waited for as long as what they hold fits in ha
 
 A gate must not add to what an op needs (see ``needs.py``). A copy is fetched by no one, so it may need whatever all its
 readers need. An original that would run ahead, such as weight noise, is *moved*: its readers get a gated copy.
+Nor may a gate come between two ops that a runtime merges (see ``merges.py``).
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 
 from gradcheckpoint.graph.facts import SWITCHES, Kind
 from gradcheckpoint.graph.view import Node, View, synthetic
+from gradcheckpoint.plan.merges import Merges, find_merges, mismatched_activations
 from gradcheckpoint.plan.order import can_move, lazy_nodes
 from gradcheckpoint.plan.regrouping import regroupable, regrouped_products
 from gradcheckpoint.plan.steps import Plan, Step
@@ -29,7 +31,8 @@ def add_gates(view: View, plan: Plan, notable: int) -> None:
     """Set ``gates``, ``needs`` and ``is_moved`` on the steps of ``plan``."""
     originals = {step.node: step for step in plan.steps if not step.is_copy}
     allowed = _allowed_needs(view, plan)
-    _chain(view, plan, originals, allowed, notable)
+    merges = find_merges(plan.steps, originals)
+    _chain(view, plan, originals, allowed, notable, merges)
     for step in plan.steps:
         if not step.is_copy and step.needs != step.node.needs:
             step.is_copy = step.is_moved = True
@@ -37,18 +40,26 @@ def add_gates(view: View, plan: Plan, notable: int) -> None:
         step.guards = _unordered(step.guards)
     for op, readers in plan.outside_guards.items():
         plan.outside_guards[op] = _unordered(readers)
-    plan.steps[:] = [part for step in plan.steps for part in _gated_at_input(step)]
+    fenced = set() if view.compiled else mismatched_activations(plan.steps)
+    steps = []
+    for step in plan.steps:
+        if step.gates and step.node.type == "Pow":
+            # Grappler turns a small whole power into products, which are many times faster, unless the Pow has a gate.
+            steps.append(_gate_input(step, 0, "Identity"))
+        elif step in fenced or (step.gates and step in merges.filter_gradients and not view.compiled):
+            # oneDNN merges only ops with equal gates. Left alone, a bias gradient is summed in bfloat16, and far off.
+            steps.append(_gate_input(step, 1, "EnsureShape"))
+        steps.append(step)
+    plan.steps[:] = steps
 
 
-def _gated_at_input(step: Step) -> Sequence[Step]:
-    """Grappler turns a small whole power into products, which are many times faster, but not if it has a gate."""
-    node = step.node
-    if node.type != "Pow" or not step.gates or node.inputs[0].index:
-        return (step,)
-    gate = synthetic("Identity", "gate", node.inputs[:1], node, node.inputs[:1])
-    first = Step(gate, step.sources[:1], gates=step.gates, needs=step.needs)
-    step.sources, step.gates = [first, *step.sources[1:]], ()
-    return first, step
+def _gate_input(step: Step, slot: int, type_: str) -> Step:
+    """Pass an input of ``step`` through a new op that takes over its gates. Grappler never removes an EnsureShape."""
+    node, tensor = step.node, step.node.inputs[slot]
+    gate = Step(synthetic(type_, "gate", [tensor], node, [tensor]), [step.sources[slot]], needs=step.needs)
+    gate.gates, step.gates = step.gates, ()
+    step.sources = [*step.sources[:slot], gate, *step.sources[slot + 1 :]]
+    return gate
 
 
 def _unordered(readers: Sequence[Step]) -> list[Step]:
@@ -73,13 +84,19 @@ def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     return allowed
 
 
-def _chain(view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int) -> None:
+def _chain(
+    view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int, merges: Merges
+) -> None:
     regrouped = {inner for inner, _, _ in regrouped_products(view)}
     unreliable = regroupable(view)
     histories: dict[str, list[Step]] = {}  # for each device, the steps that allocate or free much
     # For each step, the length of its device's history then, and a bit for each late entry that is its ancestor.
     after: dict[Step, tuple[int, int]] = {}
-    for step in plan.steps:
+
+    def may_wait_for(other: Step) -> bool:
+        return not other.needs & ~allowed[step] and merges.closed_until.get(other, -1) < position
+
+    for position, step in enumerate(plan.steps):  # noqa: B007
         node = step.node
         history = histories.setdefault(node.device, [])
         count, covered, needs = len(history), 0, node.needs
@@ -90,11 +107,11 @@ def _chain(view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[St
             needs |= source.needs & ~source.node.needs
         computes = node.kind is not Kind.LOOP and bool(node.reads or node.makes)
         allocates = computes and node.scratch + sum(buffer.nbytes for buffer in node.makes) >= notable
-        # Without a gate, Grappler would merge the one with its original, and take the other's input from it.
+        # Grappler would merge an ungated copy with its original, or regroup an ungated product.
         must_wait = computes and (node in regrouped or (step.is_copy and not any(s.is_copy for s in step.sources)))
         if allocates or must_wait:
             covered = 0 if node in regrouped else covered
-            step.gates, covered = _choose_gates(step, history, after, covered, allowed[step], unreliable, must_wait)
+            step.gates, covered = _choose_gates(step, history, after, covered, may_wait_for, unreliable, must_wait)
             for gate in step.gates:
                 needs |= gate.needs
         step.needs = needs
@@ -111,7 +128,7 @@ def _choose_gates(
     history: list[Step],
     after: dict[Step, tuple[int, int]],
     covered: int,
-    allowed: int,
+    may_wait_for: Callable[[Step], bool],
     unreliable: set[Node],
     must_wait: bool,
 ) -> tuple[list[Step], int]:
@@ -127,9 +144,9 @@ def _choose_gates(
             held = _held_if_late(other, step)
             if age <= _LONGEST_LAG and held <= slack:
                 slack -= int(held)
-                passed = other if not other.needs & ~allowed else passed
+                passed = other if may_wait_for(other) else passed
                 continue
-            if other.needs & ~allowed:
+            if not may_wait_for(other):
                 continue
         elif passed:
             other = passed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradcheckpoint.graph.facts import PURE, Kind
+from gradcheckpoint.graph.facts import PURE, UNORDERED, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View, readers_of
 
 DRAWN = "holds a random draw that cannot be replayed"
@@ -31,6 +31,8 @@ def find_keeps(view: View, asked: Iterable[Tensor], differentiated: Iterable[Ten
         node.kept = _reason(node, is_exact)
         if node.scope == "":
             keep(node.outputs, EXCLUDED)
+        if node.type == "CropAndResize":
+            keep(node.inputs[1:2], "rounding could move a box over the edge of the image")
     keep(asked, ASKED)
     keep(differentiated, "a gradient is taken with respect to it")
     keep([*view.losses, *view.fetches], "is fetched")
@@ -49,10 +51,17 @@ def why_kept(buffer: Tensor) -> str | None:
     return buffer.kept or buffer.node.kept or (None if buffer.node.forward else "part of the backward pass")
 
 
-def _reason(node: Node, inputs_are_exact: bool) -> str | None:
+def jumps(node: Node) -> bool:
+    """Return whether a rounding error in a float input can change the node's result by more than rounding."""
     truncates = node.type == "Cast" and node.inputs[0].is_float and not node.outputs[0].is_float
-    if (node.kind is Kind.STEP or truncates) and not inputs_are_exact:
+    return node.kind is Kind.STEP or truncates
+
+
+def _reason(node: Node, inputs_are_exact: bool) -> str | None:
+    if jumps(node) and not inputs_are_exact:
         return _REASONS[Kind.CHOICE]
+    if node.type in UNORDERED and "CPU" not in node.device:
+        return "only a CPU is sure to write to a repeated index in the same order again"
     if node.kind in PURE or node.kind is Kind.LOOKUP:
         return None
     if node.kind in _REASONS:

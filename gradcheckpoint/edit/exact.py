@@ -1,0 +1,24 @@
+"""Pin the ops whose copies must agree with them bit for bit. A copy takes the pin over with the other attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradcheckpoint.edit.journal import Journal
+from gradcheckpoint.graph import pins
+from gradcheckpoint.graph.view import Node
+from gradcheckpoint.plan.keeps import jumps
+
+
+def pin_originals(copied: Iterable[Node], journal: Journal) -> None:
+    """Pin the draws among the nodes to be copied, the ops that rounding can flip, and the copied ops that feed those."""
+    nodes = dict.fromkeys(node for node in copied if node.op is not None and not node.constant)
+    pending = [node for node in nodes if jumps(node) and node.inputs[0].is_float]
+    exact = dict.fromkeys(pending)
+    for node in pending:
+        sources = [t.node for t in node.inputs if t.is_float and t.node in nodes and t.node not in exact]
+        exact.update(dict.fromkeys(sources))
+        pending += sources
+    for node in exact:
+        pins.pin(node.op, journal.set_attr)
+    pins.pin_draws((node.op for node in nodes if node not in exact), journal.set_attr)
