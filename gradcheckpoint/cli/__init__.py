@@ -7,15 +7,17 @@ declares its arguments, and ``run(arguments)`` returns the exit status. It impor
 from __future__ import annotations
 
 import argparse
+import contextlib
+import errno
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TextIO
 
 import gradcheckpoint
 from gradcheckpoint import measure
-from gradcheckpoint.cli import check, compare, inspect, rewrite
+from gradcheckpoint.cli import check, compare, inspect, rewrite, tensorflow_log
 from gradcheckpoint.cli.step_arguments import as_flags
 from gradcheckpoint.errors import CheckpointError, CheckpointWarning
 
@@ -29,6 +31,10 @@ COMMANDS = {
 BAD_INPUT = 2
 INTERNAL_FAULT = 3
 INTERRUPTED = 130
+PIPE_CLOSED = 141  # what a shell reports for a program that SIGPIPE ended
+
+# A closed pipe, a full disk or quota, a limit on a file's size, and a disk or terminal that is gone.
+_OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,19 +45,33 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(BAD_INPUT, f"gradcheckpoint: error: {message} (see {self.prog} --help)\n")
 
+    def _print_message(self, message: str, file: Any = None) -> None:
+        print(message, end="", file=file or sys.stderr)  # argparse's own version hides a failure to write.
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    measure.enable_statistics()
-    with warnings.catch_warnings():
-        if not arguments.debug:
-            _quieten()
+    try:
         try:
+            return _run(_parser().parse_args(argv))
+        finally:
+            _flush(sys.stdout)  # Python's own flush, at exit, would come too late to report a failure.
+    except OSError as error:
+        if error.errno not in _OUTPUT_ERRORS:
+            raise
+        return _report_lost_output(error)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    measure.enable_statistics()
+    try:
+        with contextlib.nullcontext() if arguments.debug else _quiet():
             return COMMANDS[arguments.command].run(arguments)
-        except KeyboardInterrupt:
-            return INTERRUPTED
-        except Exception as error:
-            return _report(error, debug=arguments.debug)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _OUTPUT_ERRORS:
+            raise
+        return _report(error, debug=arguments.debug)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,12 +88,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _quieten() -> None:
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
     """Keep TensorFlow's log off the terminal, and print our own warnings as single lines."""
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("default", CheckpointWarning)
-    warnings.showwarning = _show_warning
+    with tensorflow_log.hidden(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("default", CheckpointWarning)
+        warnings.showwarning = _show_warning
+        yield
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -101,3 +123,27 @@ def _user_message(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or (tensorflow and isinstance(error, tensorflow.errors.ResourceExhaustedError)):
         return "out of memory: use smaller inputs or a smaller model"
     return None
+
+
+def _report_lost_output(error: OSError) -> int:
+    """A reader that has seen enough, as ``head`` does, gets no message."""
+    is_closed = isinstance(error, BrokenPipeError)
+    with contextlib.suppress(OSError):  # Standard error may be what failed.
+        try:
+            if not is_closed:
+                print(f"gradcheckpoint: error: cannot write the output: {error.strerror}", file=sys.stderr)
+        finally:
+            _flush(sys.stderr)
+    return PIPE_CLOSED if is_closed else BAD_INPUT
+
+
+def _flush(stream: TextIO | None) -> None:
+    """Flush ``stream``. If that fails, discard what it holds, or Python would fail on it again at exit."""
+    if stream is None:  # The command was started without it.
+        return
+    try:
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise

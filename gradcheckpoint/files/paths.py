@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import signal
 import stat
+import threading
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from gradcheckpoint.errors import ConfigError
 
 MOST_BYTES = 2**31 - 1  # of a protocol buffer
 
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 _LATEST = re.compile(rb'(?<!\w)model_checkpoint_path: *"(?:.*[/\\])?(.+)"')
 
 
@@ -75,13 +80,37 @@ def write_atomically(path: Path, data: bytes) -> None:
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".gradcheckpoint-{uuid.uuid4().hex}.tmp")
     try:
-        with open(partial, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
+        with _removed_at_the_end(partial):
+            with open(partial, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.exists(partial):
-            os.unlink(partial)
+
+
+@contextlib.contextmanager
+def _removed_at_the_end(path: Path) -> Iterator[None]:
+    """Remove ``path`` when the block ends, or before a signal ends the process, which would skip every ``finally``.
+
+    Python runs a handler only between its own instructions. So the handlers are in place for this block alone, and
+    elsewhere a signal still stops a long TensorFlow op at once.
+    """
+
+    def remove() -> None:
+        if os.path.exists(path):
+            os.unlink(path)
+
+    def remove_and_stop(number: int, _: object) -> None:
+        remove()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            for number in _STOP_SIGNALS:
+                if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP must stay ignored.
+                    stack.callback(signal.signal, number, signal.signal(number, remove_and_stop))
+        stack.callback(remove)
+        yield
