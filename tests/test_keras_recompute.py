@@ -5,20 +5,22 @@ import os
 import pathlib
 import subprocess
 import sys
+import types
 
 import pytest
 
+from gradcheckpoint import ConfigError
+from gradcheckpoint.hosts import keras as host
 from tests.dependencies import needs
 
-if int(importlib.metadata.version("keras").partition(".")[0]) < 3:
-    pytest.skip("needs Keras 3", allow_module_level=True)
-
+KERAS = tuple(map(int, importlib.metadata.version("keras").split(".")[:2]))
 TESTS = pathlib.Path(__file__).parent
 
 # A None in sys.modules makes the import fail, as it would where TensorFlow is not installed.
 WITHOUT_TENSORFLOW = "import sys, pytest; sys.modules['tensorflow'] = None; sys.exit(pytest.main(sys.argv[1:]))"
 
 
+@pytest.mark.skipif(KERAS < (3, 6), reason="recompute needs Keras 3.6")
 @pytest.mark.parametrize("backend", [pytest.param(name, marks=needs(name)) for name in ("tensorflow", "jax", "torch")])
 def test_backend(backend):
     start = ["-m", "pytest"] if backend == "tensorflow" else ["-c", WITHOUT_TENSORFLOW]
@@ -30,3 +32,14 @@ def test_backend(backend):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("version", ["2.13.1", "3.0.5", "3.5.0", "3.5.0.dev2024091803"])
+def test_an_older_keras_is_told_the_version_that_it_needs(version, monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras", types.SimpleNamespace(__version__=version))
+    for name in ("layers", "private"):
+        monkeypatch.delitem(sys.modules, f"{host.__name__}.{name}", raising=False)
+        monkeypatch.delattr(host, name, raising=False)
+    with pytest.raises(ImportError, match=f"needs Keras 3.6 or later, not {version}") as caught:
+        from gradcheckpoint.hosts.keras import recompute  # noqa: F401
+    assert isinstance(caught.value, ConfigError)

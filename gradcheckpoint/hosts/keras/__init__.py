@@ -1,4 +1,4 @@
-"""Keras. ``recompute`` works on every backend of Keras 3, and ``enable`` on TensorFlow, with Keras 2 too."""
+"""Keras. ``recompute`` works on every backend from Keras 3.6, and ``enable`` on TensorFlow, with Keras 2 too."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = ["enable", "recompute"]
 
-# Loaded on first use: one needs TensorFlow, and the other Keras 3.
+# Loaded on first use: enable needs TensorFlow, and recompute needs Keras 3.6.
 _HOMES = {"enable": "training", "recompute": "layers"}
 
 

@@ -11,14 +11,20 @@ import keras
 
 from gradcheckpoint.errors import ConfigError
 
-if not hasattr(keras, "StatelessScope"):
-    raise ConfigError(
-        f"hosts.keras.recompute needs Keras 3, not {keras.__version__}. With Keras 2, wrap a layer's call in "
-        "gradcheckpoint.recompute_grad."
+
+class _KerasTooOldError(ConfigError, ImportError):
+    """Programs that can do without ``recompute`` catch either kind."""
+
+
+if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 6):
+    raise _KerasTooOldError(
+        f"hosts.keras.recompute needs Keras 3.6 or later, not {keras.__version__}. Upgrade with "
+        "pip install 'keras>=3.6', which on TensorFlow needs version 2.16 or later. Or, on TensorFlow, wrap a layer's "
+        "call in gradcheckpoint.recompute_grad."
     )
 
-from keras.src import backend, layers
-from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
+from keras.src import backend, layers  # noqa: E402
+from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope  # noqa: E402
 
 Layer = layers.Layer  # Some libraries put a subclass of their own in the place of keras.Layer.
 current_stateless_scope = stateless_scope.get_stateless_scope
