@@ -251,7 +251,7 @@ def _may_be_dense(recipe: Recipe) -> bool:
 def check_values(
     recipe: Recipe, name: str, ours: list[np.ndarray], twins: list[np.ndarray], narrowed: list[np.ndarray] | None = None
 ) -> None:
-    """Under mixed precision, ours may also be four times as far from ``twins`` as the plain graph's ``narrowed`` are."""
+    """Under mixed precision, ours may be four times as far from ``twins`` as the plain ``narrowed`` values are."""
     tolerance = 2e-2 if "half" in flatten(recipe.steps) or narrowed else 5e-4
     assert len(ours) == len(twins), f"{name} has {len(ours)} values, not {len(twins)}"
     for index, (mine, plain) in enumerate(zip(ours, twins)):

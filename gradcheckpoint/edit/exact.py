@@ -11,7 +11,7 @@ from gradcheckpoint.plan.keeps import jumps
 
 
 def pin_originals(copied: Iterable[Node], journal: Journal) -> None:
-    """Pin the draws among the nodes to be copied, the ops that rounding can flip, and the copied ops that feed those."""
+    """Among the nodes to be copied, pin the draws, the ops that rounding can flip, and the ops that feed those."""
     nodes = dict.fromkeys(node for node in copied if node.op is not None and not node.constant)
     pending = [node for node in nodes if jumps(node) and node.inputs[0].is_float]
     exact = dict.fromkeys(pending)

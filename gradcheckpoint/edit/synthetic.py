@@ -35,11 +35,18 @@ def _deep_copy(node: Node, x: tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.DeepCopy(x=x)
 
 
+def fence(x: tf.Tensor) -> tf.Tensor:
+    """Return ``x``, in the same buffer, from an op that Grappler does not remove as it does an ``Identity``."""
+    if x.shape.rank is None:
+        return tf.reshape(x, tf.shape(x), name="fence")
+    return tf.ensure_shape(x, [None] * x.shape.rank, name="fence")
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "AddV2": lambda node, x, y: tf.raw_ops.AddV2(x=x, y=y),
     "Decrement": lambda node, index: index - 1,
     "DeepCopy": _deep_copy,
-    "EnsureShape": lambda node, x: tf.raw_ops.EnsureShape(input=x, shape=tf.TensorShape(None)),
+    "EnsureShape": lambda node, x: fence(x),
     "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
     "IsZero": lambda node, index: tf.equal(index, 0),
     "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),

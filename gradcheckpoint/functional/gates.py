@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradcheckpoint.edit.synthetic import fence
 from gradcheckpoint.graph import private_tape
 
 
@@ -21,9 +22,7 @@ def fenced(value: Any) -> Any:
     part = _dense_part(value)
     if not (part.dtype.is_floating or part.dtype.is_complex):
         return value
-    if part.shape.rank is None:
-        return _with_dense_part(value, tf.reshape(part, tf.shape(part), name="fence"))
-    return _with_dense_part(value, tf.ensure_shape(part, [None] * part.shape.rank, name="fence"))
+    return _with_dense_part(value, fence(part))
 
 
 def signals(values: Sequence[Any]) -> list[tf.Operation]:

@@ -217,8 +217,8 @@ def replacing_gradients(replacement: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        for home, function in zip(homes, before):
-            home.gradients = function
+        for home, original in zip(homes, before):
+            home.gradients = original
 
 
 def is_compiled(op: tf.Operation) -> bool:
