@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from gradcheckpoint import errors
 from gradcheckpoint.errors import (
     BudgetError,
     CheckpointError,
@@ -70,7 +72,12 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ImportError as error:
+        if not (error.name or "").startswith("tensorflow.python") or "tensorflow" not in sys.modules:
+            raise
+        raise errors.unsupported_tensorflow(sys.modules["tensorflow"].__version__, f"use {error.name}") from error
     globals()[name] = value
     return value
 

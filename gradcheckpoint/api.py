@@ -14,7 +14,7 @@ from gradcheckpoint import finished
 from gradcheckpoint import options as options_module
 from gradcheckpoint.engine import Analysis, Request, analyze_request
 from gradcheckpoint.errors import CheckpointWarning, ConfigError
-from gradcheckpoint.graph import differentiate, names, private, private_trace
+from gradcheckpoint.graph import differentiate, hooks, names, private, private_trace
 from gradcheckpoint.graph.private_tape import hide_from_autograph
 from gradcheckpoint.graph.read import InsideLoopError
 from gradcheckpoint.options import Options, parse_options
@@ -91,6 +91,7 @@ def installed(
     def patched(*arguments: Any, **keywords: Any) -> list[Any]:
         return _gradients(options, arguments, keywords, reports.append)
 
+    hooks.check_optimizers()
     with private.replacing_gradients(patched):
         yield reports
 
@@ -124,6 +125,7 @@ def _gradients(
 
 
 def _rewrite_later(request: Request, on_report: Callable[[Report], None], warns: bool = True) -> None:
+    hooks.check_trace_end()
     options = request.options
     key = options.memory, options.scopes, request.only_keep
     job = finished.Job(key, lambda graph: options, on_report, request.only_keep, warns)

@@ -16,7 +16,7 @@ from gradcheckpoint.edit.apply import apply_plan
 from gradcheckpoint.edit.loop_copies import LoopJournal
 from gradcheckpoint.edit.loops import apply_loop_plans, attaching_functions, publish_body, tie_constants
 from gradcheckpoint.errors import BudgetError, ConfigError, GradientError
-from gradcheckpoint.graph import fed_items, loop_variables, names, pins, private
+from gradcheckpoint.graph import fed_items, hooks, loop_variables, names, pins, private
 from gradcheckpoint.graph.loops import Iteration, Loop, all_loops, loops_in
 from gradcheckpoint.graph.read import read
 from gradcheckpoint.graph.variables import watch_variables
@@ -76,6 +76,7 @@ class Analysis:
             return []
         if any(graph.finalized for graph in (self.graph, *(op.graph for _, op in self.around))):
             raise ConfigError("the graph is finalized, so it cannot be rewritten; rewrite it before graph.finalize()")
+        hooks.check_edits()
         journal, version = LoopJournal(), self.graph.version
         with attaching_functions(self.graph), journal:
             apply_loop_plans(self.graph, [plan for plan in self.loops if plan.is_placed], journal, lambda node: node.op)

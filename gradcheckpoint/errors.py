@@ -28,4 +28,12 @@ class BudgetError(CheckpointError):
 
 
 class CheckpointWarning(UserWarning):
-    """The gradients are right, but less memory is saved than was asked for."""
+    """The gradients are right, but less memory is saved than was asked for; or TensorFlow is newer than was tested."""
+
+
+def unsupported_tensorflow(version: str, purpose: str) -> CheckpointError:
+    """Return the error for a TensorFlow whose private API has changed."""
+    return CheckpointError(
+        f"TensorFlow {version} does not let gradcheckpoint {purpose}, as its private API has changed. Install a "
+        "version of TensorFlow that the README lists, or a newer gradcheckpoint"
+    )

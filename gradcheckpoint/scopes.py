@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gradcheckpoint.edit.replay import replaying
 from gradcheckpoint.errors import CheckpointWarning, ConfigError
-from gradcheckpoint.graph import marks, private
+from gradcheckpoint.graph import hooks, marks, private
 from gradcheckpoint.quoting import show
 
 _warned_of_eager = False
@@ -45,6 +45,7 @@ def _scope(name: str | None, replay_random: bool) -> Iterator[None]:
             warnings.warn(message, CheckpointWarning, stacklevel=3)
         yield
         return
+    hooks.check_scopes()
     graph = tf.compat.v1.get_default_graph()
     # The number of ops so far tells scopes of one name apart, and is the same each time the program runs.
     mark = f"{name or graph.get_name_scope() or 'scope'}#{graph.version}"
@@ -61,5 +62,6 @@ def exclude_scope() -> Iterator[None]:
     if tf.executing_eagerly():
         yield
         return
+    hooks.check_scopes()
     with private.attr_scope(tf.compat.v1.get_default_graph(), marks.SCOPE, marks.encode("")), replaying(False):
         yield

@@ -15,8 +15,9 @@ import tensorflow as tf
 
 from gradcheckpoint import finished
 from gradcheckpoint.errors import CheckpointWarning, ConfigError
-from gradcheckpoint.graph import names, private, private_trace
+from gradcheckpoint.graph import hooks, names, private, private_trace
 from gradcheckpoint.graph.private_tape import hide_from_autograph
+from gradcheckpoint.graph.shapes import ASSUMED_SIZE, Guess
 from gradcheckpoint.options import Options, parse_options
 from gradcheckpoint.report import Report
 
@@ -103,6 +104,9 @@ class Rewriter:
     @contextlib.contextmanager
     def _tracing(self, values: Any, keywords: Any, inputs: Any) -> Iterator[None]:
         graph = tf.compat.v1.get_default_graph()
+        if tf.inside_function():
+            hooks.check_trace_end()
+            hooks.check_traced_gradients()
         if tf.executing_eagerly() or not private_trace.is_being_traced(graph):
             if not tf.inside_function():  # AutoGraph tries a loop's body in a graph that it throws away
                 message = "the step is not traced as a tf.function, so nothing is recomputed; use recompute_grad there"
@@ -136,7 +140,22 @@ class Rewriter:
             known = [shape for shape in known if tensor.shape.is_compatible_with(shape)]
             if known:
                 sizes.append((tensor, max(known, key=_elements)))
-        return sizes
+        return [*_guesses(arguments), *sizes]  # the later size for a tensor wins
+
+
+def _guesses(arguments: Any) -> Iterator[tuple[tf.Tensor, Shape]]:
+    """Size the values of ragged and sparse arguments. What is unknown is the length of each row, and not of all."""
+    for value in tf.nest.flatten(arguments):
+        if isinstance(value, tf.RaggedTensor):
+            parts, ragged_axes = [value.flat_values], value.ragged_rank
+        elif isinstance(value, tf.SparseTensor):
+            parts, ragged_axes = [value.indices, value.values], 1
+        else:
+            continue
+        for part in parts:
+            if hasattr(part, "op") and value.shape.rank and part.shape.rank and part.shape.as_list()[0] is None:
+                rows, rest = value.shape.as_list()[0] or ASSUMED_SIZE, part.shape.as_list()[1:]
+                yield part, Guess((rows * ASSUMED_SIZE**ragged_axes, *(size or ASSUMED_SIZE for size in rest)))
 
 
 def _arrays(structure: Any) -> list[Any]:

@@ -52,7 +52,8 @@ def test_a_differentiable_op_is_copied_only_if_the_table_says_so():
 
 def test_every_listed_op_exists():
     listed = {*KINDS, *facts.PASSES_ON, *facts.COMPARES, *facts.SUMS, *facts.OVERWRITES, *facts.ALIAS_IF_SAME_SIZE}
-    assert listed - DEFINITIONS.keys() <= {*synthetic._BUILDERS, "Loop"}
+    newer = {"Conv"} if tf.__version__.startswith("2.13.") else set()
+    assert listed - DEFINITIONS.keys() <= {*synthetic._BUILDERS, "Loop", *newer}
 
 
 def test_no_op_is_listed_under_two_kinds():

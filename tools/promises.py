@@ -231,7 +231,7 @@ def twin_of(recipe: Recipe) -> Twin:
         with runtimes.tensor_shapes(recipe.v1_shapes):
             step = _build(recipe, model_of=plain_model)
         values, effects = _run(step, "gpu" if recipe.runtime == "gpu" else "default")
-        narrowed = _run(step, "mixed")[0] if recipe.runtime == "mixed" else None
+        narrowed = _run(step, recipe.runtime)[0] if recipe.runtime in runtimes.NARROWING else None
     except Exception as error:
         raise UnsupportedError(f"{type(error).__name__}: {error}") from error
     if not step.present or not all(np.isfinite(value).all() for group in values.values() for value in group):

@@ -6,6 +6,7 @@ oneDNN is not among them, as ``TF_ENABLE_ONEDNN_OPTS`` sets it for a whole proce
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -20,9 +21,11 @@ v1 = tf.compat.v1
 RUNTIMES = {
     "default": "a session with default settings",
     "clustered": "XLA's auto-clustering",
-    "mixed": "automatic mixed precision with the GPU's lists of ops, emulated on the CPU",
+    "mixed": "automatic mixed precision in float16, with the GPU's lists of ops",
+    "bfloat16": "oneDNN's automatic mixed precision",
     "gpu": "Grappler's passes for a GPU, among them the layout pass; needs oneDNN, which has NCHW kernels",
 }
+NARROWING = ("mixed", "bfloat16")  # these round differently, so the plain graph is run under them too
 LOOSE_DRAW = "loose_draw_"  # the name scope of a stateless draw that lies in no wrapped function, before its number
 _GPU = "/job:localhost/replica:0/task:0/device:GPU:0"
 _ON = rewriter_config_pb2.RewriterConfig.ON
@@ -46,7 +49,11 @@ def config_of(runtime: str) -> v1.ConfigProto:
         options.optimizer_options.global_jit_level = v1.OptimizerOptions.ON_1
         options.optimizer_options.cpu_global_jit = True
     elif runtime == "mixed":
+        # By default this pass only emulates float16, and then crashes if a reader is listed before its source.
+        os.environ["TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_EMULATE_FP16"] = "false"
         options.rewrite_options.auto_mixed_precision_cpu = _ON
+    elif runtime == "bfloat16":
+        options.rewrite_options.auto_mixed_precision_onednn_bfloat16 = _ON
     elif runtime == "gpu":
         options.rewrite_options.disable_meta_optimizer = True
     return config

@@ -22,7 +22,7 @@ def check_effects(first: FirstCall, second: Trace, results: list[tf.Tensor]) -> 
         # A session runs only what the results need. A function runs its side effects anyway.
         if op not in needed and (not second.graph.building_function or effects.is_draw(op.type)):
             continue
-        if not effects.is_repeatable(op.type):
+        if not effects.is_repeatable(op.type, effects.dropout_of(op.node_def)):
             raise effects.refusal(call, op.type, _place(op))
         if private_tape.is_stateful(op.type) or op.type.startswith("_"):
             inner = effects.unrepeatable_in(list(effects.called_functions(op.node_def)), second.graph)

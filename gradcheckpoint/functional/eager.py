@@ -30,6 +30,7 @@ class _Watcher:
         self.variables: dict[int, tuple[tf.Tensor, tf.Tensor | None]] = {}
         self.made: list[weakref.ref[tf.Tensor]] = []
         self.op_types: set[str] = set()
+        self.unrepeatable: set[str] = set()
         self._mentioned: list[tf.Tensor] = []
         self._paused = False
 
@@ -44,6 +45,7 @@ class _Watcher:
             _innermost.reset(token)
         if outer is not None:  # It saw nothing meanwhile.
             outer.op_types |= self.op_types
+            outer.unrepeatable |= self.unrepeatable
             outer.variables = {**self.variables, **outer.variables}
             outer.sources.update(
                 (key, x) for key, x in self.sources.items() if x.dtype == tf.resource or not outer.is_new(x)
@@ -67,6 +69,8 @@ class _Watcher:
             return
         op_type = tf.compat.as_str(op_type)
         self.op_types.add(op_type)
+        if not effects.is_repeatable(op_type, dict(zip(attrs[::2], attrs[1::2])).get("dropout") if attrs else None):
+            self.unrepeatable.add(op_type)
         self.made.extend(weakref.ref(tensor) for tensor in outputs or ())
         for value in inputs:
             if not private_tape.is_eager(value):
@@ -209,9 +213,8 @@ class _SecondCall:
                     tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
     def _check_effects(self, watcher: _Watcher) -> None:
-        for op_type in sorted(watcher.op_types):
-            if not effects.is_repeatable(op_type):
-                raise effects.refusal(self._call, op_type, "in eager mode")
+        if watcher.unrepeatable:
+            raise effects.refusal(self._call, min(watcher.unrepeatable), "in eager mode")
         inner = effects.unrepeatable_in([name for name in watcher.op_types if name.startswith("_")], None)
         if inner is not None:
             raise effects.refusal(self._call, inner, "in a tf.function that it calls")

@@ -33,8 +33,15 @@ _REPEATABLE = re.compile(
 _RANDOM = re.compile(r"Random\w*|\w*TruncatedNormal|Multinomial|\w*CandidateSampler")
 
 
-def is_repeatable(op_type: str) -> bool:
+def is_repeatable(op_type: str, dropout: float | None = None) -> bool:
+    """``dropout`` is the op's attribute of that name. The only state of cuDNN's recurrent ops is that of dropout."""
+    if op_type.startswith("CudnnRNN"):
+        return not dropout
     return not private_tape.is_stateful(op_type) or _REPEATABLE.fullmatch(op_type) is not None
+
+
+def dropout_of(node: Any) -> float:
+    return node.attr["dropout"].f if "dropout" in node.attr else 0.0
 
 
 def is_draw(op_type: str) -> bool:
@@ -61,7 +68,7 @@ def unrepeatable_in(names: list[str], graph: tf.Graph | None) -> str | None:
             continue
         live = _live_nodes(definition)
         for node in definition.node_def:
-            if not is_repeatable(node.op) and (node.name in live or not is_draw(node.op)):
+            if not is_repeatable(node.op, dropout_of(node)) and (node.name in live or not is_draw(node.op)):
                 return str(node.op)
             called = set(called_functions(node)) - seen
             seen |= called

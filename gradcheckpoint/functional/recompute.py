@@ -15,7 +15,7 @@ from gradcheckpoint.functional.call import Call, map_leaves, substitute
 from gradcheckpoint.functional.draws import derived_seed, fresh_seed
 from gradcheckpoint.functional.first_call import trace_first
 from gradcheckpoint.functional.link import link
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.graph import hooks, private_tape
 
 # Keeps the seeds of nested calls apart from the numbers that a function draws from [seed, small number].
 _NESTED = 1 << 30
@@ -51,9 +51,13 @@ def recompute_grad(f: Callable[..., Any], seed: Any = None) -> Callable[..., Any
 def run(call: Call, seed: Any = None) -> Any:
     """Make ``call`` now, and again for its gradient."""
     seed = _next_seed() if seed is None else tf.cast(seed, tf.int32)
+    hooks.check_own_gradients()
     if tf.executing_eagerly():
+        hooks.check_eager_watching()
         return eager.run(call, seed)
 
+    hooks.check_scopes()
+    hooks.check_edits()
     result, first = trace_first(call, seed)
     linked = first.linked
     if not linked:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from gradcheckpoint.graph import private, private_loops, walk
 from gradcheckpoint.graph.facts import ENTERS, Kind, kind_of
+from gradcheckpoint.graph.view import Hidden
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 WHILES = frozenset({"While", "StatelessWhile"})
@@ -71,6 +72,25 @@ class Functions:
                 pending += [inner for body in self.bodies(other) for inner in body.ops]
         return any(other.type in WHILES for other in pending)
 
+    def hidden_in(self, op: tf.Operation) -> list[Hidden]:
+        """Return the ops inside a call, at any depth, or those that the gradient of a ``Defun`` may turn into."""
+        if op.type == "SymbolicGradient":
+            images = tuple(slot for slot, tensor in enumerate(op.inputs) if tensor.shape.rank in (None, 4))
+            return [Hidden("BiasAddGrad", (images,)), Hidden("Conv2DBackpropFilter", ((), (), images))]
+        if op.type not in CALLS:
+            return []
+        (body,) = self.bodies(op)
+        positions: dict[str, list[int]] = {}
+        for position, tensor in enumerate([*body.graph.inputs, *body.graph.outputs]):
+            positions.setdefault(_origin(tensor), []).append(position)
+        found = []
+        for inner in body.ops:
+            own = [positions.get(_origin(tensor), ()) for tensor in (*inner.inputs, *inner.outputs)]
+            itself = Hidden(inner.type, tuple((slot,) for slot in range(len(inner.inputs))))
+            for each in self.hidden_in(inner) or [itself]:
+                found.append(Hidden(each.type, tuple(tuple(p for q in edge for p in own[q]) for edge in each.edges)))
+        return list(dict.fromkeys(found))
+
     def _read_body(self, graph: Any) -> Body:
         ops = walk.in_order([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
         needed = set(ops)
@@ -78,6 +98,12 @@ class Functions:
         loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
         opaque = loose or any(op.type in ENTERS for op in ops)
         return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
+
+
+def _origin(tensor: tf.Tensor) -> str:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor.name
 
 
 def _has_gpu_kernel(call: tf.Operation) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -205,6 +206,7 @@ def adopt_outer_captures(graph: tf.Graph) -> None:
 # State.
 
 
+@functools.cache
 def is_stateful(op_type: str) -> bool:
     definition = op_def_registry.get(op_type)
     return definition is not None and definition.is_stateful

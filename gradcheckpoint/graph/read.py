@@ -160,7 +160,7 @@ class _Reader:
             if node.placed:
                 self.inlined[op] = result
             return result
-        node.effect = walk.has_effect(op)
+        node.effect, node.hidden = walk.has_effect(op), self._inliner.functions.hidden_in(op)
         self._declare(node, op.outputs)
         hands_out_lists = node.type in INLINED and any(tensor.dtype == "variant" for tensor in node.outputs)
         if hands_out_lists and self._inliner.functions.has_loop(op):

@@ -23,10 +23,16 @@ ASSUMED_SIZE = 32
 _LONGEST_VALUE = 64
 _MOST_UNKNOWN = 8
 _MOST_ANSWERS = 20_000
+_CUDNN = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
+_CUDNN_GATES = {b"lstm": 4, b"gru": 3}  # its reserve space holds at least these, and one state, for each step
 
 Partial = Optional[tuple[Optional[int], ...]]
 
 _answers: dict[Any, list[tuple[Partial, Any]]] = {}  # it refers to no graph
+
+
+class Guess(tuple):
+    """A shape that is given for an input, but that counts as assumed."""
 
 
 class Sizer:
@@ -165,6 +171,7 @@ class Sizer:
     def _complete(self, tensor: Tensor, known: Partial, inferred: Partial) -> tuple[int, ...]:
         node = tensor.node
         if tensor.name in self._given:
+            self.assumed += [tensor] if isinstance(self._given[tensor.name], Guess) else []
             return self._given[tensor.name]
         if inferred is not None and inferred.count(None) > _MOST_UNKNOWN:
             inferred = None  # its rank follows from a length that was assumed
@@ -178,6 +185,10 @@ class Sizer:
         is_flag = inferred is None and tensor.dtype == "bool"
         if not (is_flag or tensor.dtype in ("resource", "variant") or _is_index(tensor.dtype, inferred, not is_input)):
             (self.assumed if is_input else self.unknown).append(tensor)
+        if node.type in _CUDNN and tensor.index >= 3:
+            # Only cuDNN knows the size of what it keeps for the backward pass. Output 4 is empty, or lies on the host.
+            gates = _CUDNN_GATES.get(node.op.get_attr("rnn_mode"), 1)
+            return ((gates + 1) * prod(node.outputs[0].shape) if tensor.index == 3 else 0,)
         models = [t.shape for t in node.inputs if t.is_float and (inferred is None or len(t.shape) == len(inferred))]
         model = max(models, key=prod, default=None)
         if inferred is None:

@@ -58,6 +58,15 @@ class Branch:
     outer: Branch | None
 
 
+@dataclass(frozen=True)
+class Hidden:
+    """An op inside a call that the view shows as one node. Grappler may still put it among the ops around the call."""
+
+    type: str
+    # For each of its inputs, where that same tensor stands among the call's inputs followed by the call's outputs.
+    edges: tuple[tuple[int, ...], ...]
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """An op, or a whole v1 loop."""
@@ -77,6 +86,7 @@ class Node:
     ports: Sequence[tuple[Any, int]] = ()  # for a loop, the (op, slot) that takes each input
     members: Sequence[Any] = ()  # for a loop, its ops
     loop: Any = None  # for a loop, what graph/loops.py knows of it
+    hidden: Sequence[Hidden] = ()  # for a call, the ops inside it
     outputs: list[Tensor] = field(default_factory=list)
 
     forward: bool = False

@@ -40,14 +40,16 @@ def add_gates(view: View, plan: Plan, notable: int) -> None:
         step.guards = _unordered(step.guards)
     for op, readers in plan.outside_guards.items():
         plan.outside_guards[op] = _unordered(readers)
-    fenced = set() if view.compiled else mismatched_activations(plan.steps)
+    fenced = {} if view.compiled else {**dict.fromkeys(mismatched_activations(plan.steps), 1), **merges.fenced}
     steps = []
     for step in plan.steps:
         if step.gates and step.node.type == "Pow":
             # Grappler turns a small whole power into products, which are many times faster, unless the Pow has a gate.
             steps.append(_gate_input(step, 0, "Identity"))
-        elif step in fenced or (step.gates and step in merges.filter_gradients and not view.compiled):
-            # oneDNN merges only ops with equal gates. Left alone, a bias gradient is summed in bfloat16, and far off.
+        elif step in fenced:
+            steps.append(_gate_input(step, fenced[step], "EnsureShape"))
+        elif step.gates and step in merges.without_controls and not view.compiled:
+            # A gate on the op itself would undo its merge. A bias gradient is then summed in bfloat16, and far off.
             steps.append(_gate_input(step, 1, "EnsureShape"))
         steps.append(step)
     plan.steps[:] = steps

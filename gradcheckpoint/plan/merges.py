@@ -1,20 +1,22 @@
 """Ops that a runtime merges into one, and what gates must leave alone so that the merged graph is right.
 
-Grappler's remapper fuses only ops without control edges, so a gate at worst costs it a fusion. oneDNN's layout pass
-runs later, and merges three kinds of pair whatever waits for them: ``Conv2D`` with its ``BiasAdd``, ``Pad`` with its
-``Conv2D``, and ``BiasAddGrad`` with a ``Conv2DBackpropFilter`` that reads the same gradient. If an input of the second
-op waits for the first op, the merged op waits for itself. Every plan allows for this, as a graph may run on another
-machine than the one that rewrote it.
+Grappler's remapper fuses only ops without control edges. A lost fusion rounds once more, which shows in bfloat16, so
+a product and its bias take their gates through an input.
+
+oneDNN's layout pass runs later, and merges three kinds of pair whatever waits for them: ``Conv2D`` with its
+``BiasAdd``, ``Pad`` with its ``Conv2D``, and ``BiasAddGrad`` with a ``Conv2DBackpropFilter`` that reads the same
+gradient. If an input of the second op waits for the first op, the merged op waits for itself. Every plan allows for
+this, as a graph may run on another machine than the one that rewrote it.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.facts import Kind, kind_of
 from gradcheckpoint.graph.view import Node
 from gradcheckpoint.plan.steps import Step
 
@@ -22,6 +24,8 @@ from gradcheckpoint.plan.steps import Step
 _MERGED_INTO = {"Pad": ("Conv2D",), "Conv2D": ("BiasAdd",)}
 _FUSED_INTO = {"Conv2D": ("BiasAdd", "Add", "AddV2", "AddN"), "BiasAdd": ("Add", "AddV2", "AddN")}
 _SUMS = ("Add", "AddV2")
+_GRADIENT_SLOTS = {"BiasAddGrad": 0, "Conv2DBackpropFilter": 2}  # where each takes the upstream gradient
+_TAKES_A_BIAS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 # With this switch, the remapper fuses a ReluGrad into the gradient of a float16 batch norm on a GPU.
 _CUDNN_SWITCH = "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"
 
@@ -31,7 +35,8 @@ class Merges:
     """What oneDNN may merge among the steps of a plan."""
 
     closed_until: dict[Step, int]  # no step up to this position in the plan may wait for the key
-    filter_gradients: set[Step]  # those that may be merged with the gradient of a bias
+    fenced: dict[Step, int]  # these must not be merged, so the input in this slot passes through a fence
+    without_controls: set[Step]  # these are merged only if they have no control inputs
 
 
 def find_merges(steps: Sequence[Step], originals: dict[Node, Step]) -> Merges:
@@ -39,14 +44,36 @@ def find_merges(steps: Sequence[Step], originals: dict[Node, Step]) -> Merges:
     position = {step: number for number, step in enumerate(steps)}
     closed_until: dict[Step, int] = {}
     gradient_pairs = list(_gradient_pairs(steps))
-    for first, second in (*_chained_pairs(steps), *gradient_pairs):
+    biased = list(_biased_products(steps))
+    for first, second in (*_chained_pairs(steps), *gradient_pairs, *biased):
         closed_until[first] = max(closed_until.get(first, 0), position[second])
     for step in steps if closed_until else ():
-        earlier = (step, *step.sources, *step.guards, *(originals[other] for other in step.node.controls))
-        until = max(closed_until.get(other, 0) for other in earlier)
+        until = max(closed_until.get(other, 0) for other in (step, *_predecessors(step, originals)))
         if until > position[step]:
             closed_until[step] = until
-    return Merges(closed_until, {s for pair in gradient_pairs for s in pair if s.node.type == "Conv2DBackpropFilter"})
+    filter_gradients = {step for pair in gradient_pairs for step in pair if step.node.type == "Conv2DBackpropFilter"}
+    # In a gradient of a gradient, one op of a pair may need the other in the plain graph too. That graph runs if oneDNN
+    # happens to meet another partner first, which an edit can change.
+    fenced = {
+        second: _GRADIENT_SLOTS[second.node.type]
+        for first, second in gradient_pairs
+        if not second.node.hidden and _needs(second, first, originals, closed_until)
+    }
+    return Merges(closed_until, fenced, filter_gradients | {step for pair in biased for step in pair})
+
+
+def _predecessors(step: Step, originals: dict[Node, Step]) -> list[Step]:
+    return [*step.sources, *step.guards, *(originals[other] for other in step.node.controls)]
+
+
+def _needs(second: Step, first: Step, originals: dict[Node, Step], closed: Container[Step]) -> bool:
+    """Return whether a path leads from ``first`` to ``second``. Every step on such a path is closed."""
+    pending, seen = [second], set()
+    while pending and first not in seen:
+        fresh = [step for step in _predecessors(pending.pop(), originals) if step in closed and step not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return first in seen
 
 
 def _maker(step: Step, slot: int) -> Step:
@@ -57,17 +84,34 @@ def _maker(step: Step, slot: int) -> Step:
     return source
 
 
+def _biased_products(steps: Sequence[Step]) -> Iterator[tuple[Step, Step]]:
+    """Yield each product or convolution with the op that adds its bias."""
+    for step in steps:
+        if step.node.type == "BiasAdd" or (step.node.type in _SUMS and len(step.node.inputs[1].shape) == 1):
+            product = _maker(step, 0)
+            if product.node.type in _TAKES_A_BIAS:
+                yield product, step
+
+
+def _types(step: Step) -> set[str]:
+    return {step.node.type, *(hidden.type for hidden in step.node.hidden)}
+
+
+def _follows(table: Mapping[str, tuple[str, ...]], source: Step, reader: Step) -> bool:
+    return any(not _types(reader).isdisjoint(table[type_]) for type_ in table.keys() & _types(source))
+
+
 def _chained_pairs(steps: Sequence[Step]) -> Iterator[tuple[Step, Step]]:
     """Yield each ``Pad`` or ``Conv2D`` with the later ops that may become one op with it."""
     pads: dict[Step, Step] = {}  # for a convolution, or an op that may be fused into one, the Pad before it
     for step in steps:
         for slot in range(len(step.sources)) if step.node.makes else ():
             source = _maker(step, slot)
-            if slot == 0 and step.node.type in _MERGED_INTO.get(source.node.type, ()):
+            if (slot == 0 or step.node.hidden) and _follows(_MERGED_INTO, source, step):
                 yield source, step
-                if source.node.type == "Pad":
+                if "Pad" in _types(source):
                     pads[step] = source
-            if source in pads and step.node.type in _FUSED_INTO.get(source.node.type, ()):
+            if source in pads and _follows(_FUSED_INTO, source, step):
                 pads[step] = pads[source]
                 yield pads[step], step
 
@@ -80,16 +124,24 @@ def _gradient_pairs(steps: Sequence[Step]) -> Iterator[tuple[Step, Step]]:
     """
     depth: dict[Step, int] = {}
     seen: dict[tuple[str, int, int], list[Step]] = {}
-    slots = {"BiasAddGrad": 0, "Conv2DBackpropFilter": 2}
     for step in steps:
         node = step.node
-        depth[step] = max((depth[source] for source in step.sources), default=0) + (node.kind is Kind.HEAVY)
-        if node.type in slots:
-            slot = slots[node.type]
-            key = depth[step.sources[slot]], prod(node.inputs[slot].shape)
-            (other_type,) = slots.keys() - {node.type}
-            yield from ((other, step) for other in seen.get((other_type, *key), ()))
-            seen.setdefault((node.type, *key), []).append(step)
+        is_heavy = any(kind_of(type_) is Kind.HEAVY for type_ in _types(step))
+        depth[step] = max((depth[source] for source in step.sources), default=0) + is_heavy
+        for type_, edge in _gradient_reads(node):
+            maker = step.sources[edge] if edge < len(node.inputs) else step
+            key = depth[maker], prod([*node.inputs, *node.outputs][edge].shape)
+            (other_type,) = _GRADIENT_SLOTS.keys() - {type_}
+            yield from ((other, step) for other in seen.get((other_type, *key), ()) if other is not step)
+            seen.setdefault((type_, *key), []).append(step)
+
+
+def _gradient_reads(node: Node) -> list[tuple[str, int]]:
+    """Return the type of each such gradient that ``node`` is or hides, and the input or output of it that is read."""
+    if node.type in _GRADIENT_SLOTS:
+        return [(node.type, _GRADIENT_SLOTS[node.type])]
+    inside = (hidden for hidden in node.hidden if hidden.type in _GRADIENT_SLOTS)
+    return [(hidden.type, edge) for hidden in inside for edge in hidden.edges[_GRADIENT_SLOTS[hidden.type]]]
 
 
 def mismatched_activations(steps: Sequence[Step]) -> set[Step]:

@@ -47,4 +47,13 @@ def _inputs(data: Any, *_: Any, **__: Any) -> dict[str, tf.Tensor]:
     """Name the tensors of a batch."""
     parts = dict(zip(("x", "y", "sample_weight"), data if isinstance(data, (tuple, list)) else (data,)))
     leaves = zip(tf.__internal__.nest.yield_flat_paths(parts), tf.nest.flatten(parts))
-    return {"/".join(map(str, path)): leaf for path, leaf in leaves if isinstance(leaf, tf.Tensor)}
+    named = {}
+    for path, leaf in leaves:
+        name = "/".join(map(str, path))
+        if isinstance(leaf, tf.Tensor):
+            named[name] = leaf
+        elif isinstance(leaf, tf.RaggedTensor):
+            named[f"{name}/values"] = leaf.flat_values
+        elif isinstance(leaf, tf.SparseTensor):
+            named.update({f"{name}/values": leaf.values, f"{name}/indices": leaf.indices})
+    return named
