@@ -144,7 +144,7 @@ def check(build, setting, tolerance=1e-4, must_copy=True, config=None, **options
     return model, ours
 
 
-def peak(targets, values=None):
+def peak(targets, values=None, **config):
     """The allocator's peak for one step of the default graph."""
-    with session() as opened:
+    with session(**config) as opened:
         return peak_of(lambda: opened.run(targets, values), repeats=3)

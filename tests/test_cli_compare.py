@@ -123,6 +123,7 @@ def test_a_user_error_is_one_line(capsys, arguments, expected):
     assert expected in err
 
 
+@pytest.mark.allocator
 def test_advice_is_spelled_as_flags(capsys, path):
     assert re.search(r"\(--memory \d+\)", run(capsys, "compare", path, *SMALL, "--memory", "1")[2])
     Path(path).write_text(json.dumps({"extern_data": CONFIG["extern_data"], "network": {"output": PLAIN_OUTPUT}}))

@@ -162,7 +162,12 @@ def test_a_few_large_iterations_are_recomputed_one_at_a_time(setting):
     with setting.graph():
         model = looped(setting, layers, trips=8, rows=2048, width=32, count=8)
         activation = 2048 * 32 * 4
-        assert support.peak(rewritten(model, setting)[0], model.feeds[0]) < 24 * activation
+        gradients, report = rewritten(model, setting)
+        # On one thread the executor's order is fixed. Iterations that ran ahead would take about 100 activations.
+        one_thread = {"inter_op_parallelism_threads": 1, "use_per_session_threads": True}
+        assert support.peak(gradients, model.feeds[0], **one_thread) < 24 * activation
+        # On several, it puts off any number of an iteration's weight gradients, as the prediction allows for.
+        assert support.peak(gradients, model.feeds[0]) < 1.1 * report.peak_after < 29 * activation
 
 
 @flows

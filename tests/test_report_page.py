@@ -95,6 +95,21 @@ def test_names_stay_text_and_each_device_has_its_own_line(show):
     assert page.inner_text("#alive-1 h2").startswith("After: 512 B")
 
 
+def test_no_text_is_cut_off_or_squeezed_at_any_width(show):
+    reason = "the backward pass reads it, and recomputing it would cost more than the budget allows"
+    name = "gradients/encoder/layer_11/attention/self/dropout/random_uniform/RandomUniform:0"
+    tensor = Lifetime(name, (8, 16, 512, 512), 2**27, reason, "CPU:0", 0, 1, False)
+    profile = Profile((name, name), {"CPU:0": (2**27,) * 2}, (tensor,), 0, (Entry(name, tensor.shape, 2**27, reason),))
+    page = show(Report(2**27, 2**27, {"CPU:0": 2**27}, 0.0, (), (), profile, profile))
+    for width in (1600, 1280, 1000, 800, 375):
+        page.set_viewport_size({"width": width, "height": 900})
+        cells = page.locator("td, th, .panels p")
+        cut = "e => e.scrollWidth > e.clientWidth || e.getBoundingClientRect().right > innerWidth"
+        assert cells.evaluate_all(f"cells => cells.filter({cut}).map(e => e.textContent)") == []
+        reasons = page.locator(".panels td:last-child, #tensors td:last-child").all()
+        assert len(reasons) == 3 and all(cell.bounding_box()["width"] > 120 for cell in reasons)
+
+
 def test_a_hundred_thousand_ops(show):
     count, spike = 100_000, 31_337
     names = tuple(f"encoder/layer_{number // 100}/op_{number}" for number in range(count))

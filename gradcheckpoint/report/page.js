@@ -1,4 +1,4 @@
-// Draws the report in #data. The user's text goes only into textContent and title; Plotly, which reads markup in
+// Draws the report in #data. The user's text goes only into textContent; Plotly, which reads markup in
 // its labels, gets numbers and fixed words.
 "use strict";
 
@@ -30,7 +30,7 @@ function make(tag, text, properties = {}) {
 
 function tableRow(cells) {
   const row = document.createElement("tr");
-  row.append(...cells.map((text) => make("td", text, { title: text })));
+  row.append(...cells.map((text) => make("td", text)));
   return row;
 }
 
