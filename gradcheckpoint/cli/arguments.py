@@ -55,18 +55,6 @@ def check_option(**option: object) -> None:
         raise argparse.ArgumentTypeError(cause) from error
 
 
-def add_network_arguments(parser: argparse.ArgumentParser) -> None:
-    """``--batch``, ``--time`` and ``--memory``."""
-    parser.add_argument("--batch", type=count, default=8, metavar="N", help="sequences in a batch (default: 8)")
-    parser.add_argument("--time", type=count, default=200, metavar="N", help="frames in a sequence (default: 200)")
-    parser.add_argument(
-        "--memory",
-        type=memory,
-        metavar="VALUE",
-        help="auto, min, or a budget such as 2GiB or 50%%; replaces the config's top-level gradient_checkpoint",
-    )
-
-
 def load_config(path: str, memory: int | str | None) -> Config:
     """Load a config file, with ``--memory`` in place of its own setting."""
     from gradcheckpoint.network import load

@@ -19,7 +19,7 @@ _OPTION = re.compile(r'\b(memory|scopes|keep|shapes)=(?:"(auto)"|(?=([\w\'"])))?
 _LEADING_OPTION = re.compile(r"^(scopes|keep|shapes): ")
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+def shape(text: str) -> tuple[str, tuple[int, ...]]:
     match = _SHAPE.fullmatch(text)
     if not match:
         raise argparse.ArgumentTypeError(f"must look like ids=8x128, not {show(text)}")
@@ -44,7 +44,7 @@ def add_step_arguments(parser: argparse.ArgumentParser, *, configs: bool, more: 
     for flag, metavar, kind, text in (
         ("--loss", "NAME", str, "the loss, or a collection of losses (default: from the losses collection)"),
         ("--target", "NAME", str, "a train op, a gradient or a collection of them (default: the train_op collection)"),
-        ("--shape", "NAME=8x128", _shape, "the size of an input with unknown dimensions"),
+        ("--shape", "NAME=8x128", shape, "the size of an input with unknown dimensions"),
         ("--scopes", "REGEX", _pattern, "each distinct match at the start of op names is a scope"),
         ("--keep", "NAME", str, "a tensor that is never recomputed, such as a state that will be fed"),
         ("--load-op-library", "PATH", str, "a shared library with your own ops; loading it runs its code"),

@@ -49,7 +49,7 @@ def _filtered() -> Iterator[None]:
     )
     assert process.stdin is not None
     original, stream = os.dup(_STDERR), sys.stderr
-    if stream is sys.__stderr__:
+    if stream is sys.__stderr__ and stream is not None:
         # Python's messages bypass the filter, to keep their place among those on standard output. The new stream is
         # never closed, because logging handlers that are made from here on hold it.
         stream = open(original, "w", 1, stream.encoding, stream.errors, closefd=False)  # noqa: SIM115

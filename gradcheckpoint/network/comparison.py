@@ -8,9 +8,7 @@ rewritten. A scope replaces random ops, so those two draw different numbers; gra
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,26 +19,11 @@ from gradcheckpoint import measure
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.network.builder import Network, build
 from gradcheckpoint.network.config import Config
-
-# A copy may round differently from its original, which can also tip a ReLU. A wrong mask or weight is far larger.
-TOLERANCE = 1e-3
+from gradcheckpoint.report.comparison import Comparison, Cost, all_finite, relative_error
 
 _SEED = 1
 _LEARNING_RATE = 1e-4
 _BETA1 = 0.9
-
-
-@dataclass(frozen=True)
-class Cost:
-    peak_bytes: int
-    step_seconds: float
-
-
-@dataclass(frozen=True)
-class Comparison:
-    plain: Cost
-    checkpointed: Cost
-    max_gradient_error: float  # Relative to the largest entry of the plain gradients; infinite if ours are not finite.
 
 
 class _Trainer:
@@ -114,12 +97,10 @@ def _gradient_error(
             # Adam magnifies rounding where a gradient is near zero, so the two would drift apart if left alone.
             twin.copy_state(checkpointed)
             expected = twin.applied_gradients(twin.network.random_feed(batch, time, seed=step))
-            if not all(np.isfinite(gradient).all() for gradient in expected):
+            if not all_finite(expected):
                 raise ConfigError(f"without checkpointing too, the gradients are not finite in step {step + 1}")
             actual = checkpointed.applied_gradients(checkpointed.network.random_feed(batch, time, seed=step))
-            if not all(np.isfinite(gradient).all() for gradient in actual):
-                return math.inf
-            difference = max(float(np.abs(ours - theirs).max()) for ours, theirs in zip(actual, expected))
-            largest = max(float(np.abs(gradient).max()) for gradient in expected)
-            worst = max(worst, difference / (largest or 1.0))
+            worst = max(worst, relative_error(actual, expected))
+            if not all_finite(actual):  # The weights are spoilt, so the twin cannot take another step from them.
+                break
     return worst
