@@ -80,6 +80,18 @@ def test_a_pair_that_needs_itself_in_a_gradient_of_a_gradient_is_not_merged():
     assert promises.check_mode(recipe, "scopes", promises.twin_of(recipe), True)
 
 
+@pytest.mark.parametrize("step", [("residual_conv", 4), ("conv_norm", 1), ("conv_norm", 3)])
+@pytest.mark.parametrize(
+    "inside", [("scope",), ("scope", "call"), ("loop", "scope"), ("recompute",), ("recompute", "call")]
+)
+def test_a_tanh_or_a_mish_is_not_fused_into_an_op_without_a_kernel(step, inside):
+    steps = (step,)
+    for block in reversed(inside):
+        steps = ((block, 1, steps),)
+    recipe = Recipe(steps, "functional")
+    promises.check_mode(recipe, "scopes", promises.twin_of(recipe))
+
+
 @with_onednn
 @settings(memory=(None, "auto"))
 def test_bfloat16_gradients_keep_their_fusions_and_so_their_accuracy(setting):

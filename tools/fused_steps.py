@@ -41,7 +41,8 @@ def apply(name: str, pick: int, h: tf.Tensor, other: tf.Tensor, model) -> tf.Ten
     def conv_norm():
         averages = {"mean": tf.zeros([width]), "variance": tf.ones([width]), "is_training": False} if pick % 2 else {}
         z = conv(h + x) if pick > 3 else tf.nn.conv2d(images(h + x), filters, 1, "SAME")
-        return tf.nn.relu(v1.nn.fused_batch_norm(z, tf.cos(bias), bias, **averages)[0])
+        z = v1.nn.fused_batch_norm(z, tf.cos(bias), bias, **averages)[0]
+        return {1: tf.tanh, 3: _ACTIVATIONS[4]}.get(pick, tf.nn.relu)(z)
 
     def depthwise():
         z = tf.nn.depthwise_conv2d(images(h), filters[..., :1], [1, 1, 1, 1], "SAME")

@@ -29,7 +29,7 @@ def apply_plan(
     verify_plan(view, plan)
     _leave_out_held(view)
     with private.bare(graph), Journal() as journal:
-        pin_originals((step.node for step in plan.steps if step.is_copy and not view.compiled), journal)
+        pin_originals((step.node for step in plan.steps if step.is_copy and not view.compiled), view.nodes, journal)
         copier = Copier(graph, len(plan.steps) + view.size + len(view.nodes))
         editor = _Editor(copier, journal, conditions, DataGates(view, conditions) if view.compiled else None)
         for step in plan.steps:

@@ -10,8 +10,11 @@ from gradcheckpoint.graph.view import Node
 from gradcheckpoint.plan.keeps import jumps
 
 
-def pin_originals(copied: Iterable[Node], journal: Journal) -> None:
-    """Among the nodes to be copied, pin the draws, the ops that rounding can flip, and the ops that feed those."""
+def pin_originals(copied: Iterable[Node], around: Iterable[Node], journal: Journal) -> None:
+    """Among the nodes to be copied, pin the draws, the ops that rounding can flip, and the ops that feed those.
+
+    ``around`` are all nodes of their graph, any of which may be fused anew once a gradient reads a copy.
+    """
     nodes = dict.fromkeys(node for node in copied if node.op is not None and not node.constant)
     pending = [node for node in nodes if jumps(node) and node.inputs[0].is_float]
     exact = dict.fromkeys(pending)
@@ -21,4 +24,7 @@ def pin_originals(copied: Iterable[Node], journal: Journal) -> None:
         pending += sources
     for node in exact:
         pins.pin(node.op, journal.set_attr)
-    pins.pin_draws((node.op for node in nodes if node not in exact), journal.set_attr)
+    pins.pin_repeated((node.op for node in nodes if node not in exact), journal.set_attr)
+    for node in around if nodes else ():
+        if node.op is not None:
+            pins.pin_before_tanh(node.op, journal.set_attr)

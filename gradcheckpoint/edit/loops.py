@@ -38,7 +38,8 @@ def apply_loop_plans(graph: tf.Graph, plans: Sequence[LoopPlan], journal: LoopJo
     with private.bare(graph):
         for plan in plans:
             restacks = (restack for inner in plan.nest() for restack in inner.restacks)
-            pin_originals((node for restack in restacks for node in restack.copies), journal)
+            around = (node for inner in plan.nest() for node in inner.loop.body.nodes)
+            pin_originals((node for restack in restacks for node in restack.copies), around, journal)
             if plan.loop.function is not None:
                 edit_functions(plan, op_of, journal)
             else:

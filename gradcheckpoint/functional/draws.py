@@ -33,7 +33,7 @@ def derived_seed(seed: tf.Tensor, number: tf.Tensor | int) -> tf.Tensor:
     """A scalar int32 that follows from ``seed``, and is another for each ``number``."""
     derived = tf.random.stateless_uniform([], tf.stack([seed, number]), minval=None, maxval=None, dtype=tf.int32)
     if not tf.executing_eagerly():
-        pins.pin_draws([derived.op, *(tensor.op for tensor in derived.op.inputs)])
+        pins.pin_repeated([derived.op, *(tensor.op for tensor in derived.op.inputs)])
     return derived
 
 

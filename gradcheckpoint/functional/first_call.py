@@ -69,7 +69,7 @@ def trace_first(call: Call, seed: tf.Tensor) -> tuple[Any, FirstCall]:
         with tf.variable_creator_scope(trace.skip_variable), draws.swapping():
             result = call.run()
     trace.collect()
-    pins.pin_draws(trace.ops)
+    pins.pin_repeated(trace.ops)
 
     tensors = tensors_in(result)
     positions = result_positions(tensors, trace.holds)

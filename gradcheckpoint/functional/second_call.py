@@ -92,7 +92,7 @@ class _SecondCall:
             found = dict(zip(wanted, listed))
         trace.collect()
         self._move_to_leaves()  # Tapes and custom gradients remember the tensors from before the move.
-        pins.pin_draws(trace.ops)  # only now, as a gradient gives a cond, a loop or a call new functions
+        pins.pin_repeated(trace.ops)  # only now, as a gradient gives a cond, a loop or a call new functions
         self._scratch.finish()
         private_tape.adopt_outer_captures(trace.graph)
         return self._together({number: gradient for number, gradient in found.items() if gradient is not None})
