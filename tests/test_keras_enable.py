@@ -144,3 +144,23 @@ def test_misuse():
     _, model, _ = twins(lambda: stack(1), run_eagerly=True)
     with pytest.warns(gradcheckpoint.CheckpointWarning, match="not traced"):
         model.train_on_batch(x, x)
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="the model is written for Keras 3")
+def test_ragged_and_sparse_inputs_are_sized_by_their_rows():
+    from tools.zoo_models import MODELS
+
+    case = MODELS["ragged-sparse"](True)
+    case.model.compile("sgd", jit_compile=False, **case.settings)
+
+    def report(**options):
+        reports = enable(case.model, memory="auto", **options)
+        case.model.train_on_batch(case.x, case.y)
+        return reports[-1]
+
+    guessed = report()
+    assert (64 * 32, 128) in {entry.shape for entry in guessed.recomputed}
+    assert (64 * 32,) in {entry.shape for entry in guessed.unknown_sizes if "an input" in entry.reason}
+    given = report(shapes={"x/tokens/values": (3000,), "x/features/values": (700,), "x/features/indices": (700, 2)})
+    assert (3000, 128) in {entry.shape for entry in given.recomputed}
+    assert not [entry for entry in given.unknown_sizes if "an input" in entry.reason]

@@ -1,0 +1,78 @@
+"""Fine-tune a pretrained ResNet-50 on photographs, plain and with ``enable``, and print the losses and the peaks.
+
+    pip install ".[zoo]"
+    python examples/keras_finetune.py
+
+The weights come from the Hugging Face hub (100 MB). The task is to tell which of scikit-image's sample photographs a
+crop was cut from.
+"""
+
+import argparse
+
+from gradcheckpoint import measure
+
+measure.enable_statistics()
+
+import keras  # noqa: E402
+import keras_hub  # noqa: E402
+import numpy as np  # noqa: E402
+from skimage import data  # noqa: E402
+
+from gradcheckpoint.hosts.keras import enable  # noqa: E402
+
+PHOTOGRAPHS = (data.astronaut, data.chelsea, data.coffee, data.rocket)
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def batches(count, size, side):
+    random = np.random.default_rng(0)
+    images = [((load() / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION).astype(np.float32) for load in PHOTOGRAPHS]
+    for _ in range(count):
+        labels = random.integers(len(images), size=size)
+        corners = [random.integers(np.subtract(images[label].shape[:2], side)) for label in labels]
+        crops = [images[label][top : top + side, left : left + side] for label, (top, left) in zip(labels, corners)]
+        yield np.stack(crops), labels
+
+
+def build(preset):
+    keras.utils.set_random_seed(0)
+    backbone = keras_hub.models.Backbone.from_preset(preset)
+    features = keras.layers.Dropout(0.2)(keras.layers.GlobalAveragePooling2D()(backbone.output))
+    model = keras.Model(backbone.input, keras.layers.Dense(len(PHOTOGRAPHS))(features))
+    model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def train(model, steps):
+    """Return the loss of each step, and the highest peak after the first."""
+    remaining, losses = iter(steps), []
+
+    def step():
+        model.reset_metrics()
+        losses.append(float(model.train_on_batch(*next(remaining))))
+
+    return losses, measure.peak_bytes(step, repeats=len(steps) - 1)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--preset", default="hf://timm/resnet50.a1_in1k", help="a KerasHub preset, or its folder")
+    parser.add_argument("--steps", type=int, default=5, choices=range(2, 1001), metavar="N")
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--side", type=int, default=224, choices=range(32, 300), metavar="PIXELS")
+    options = parser.parse_args(arguments)
+    steps = list(batches(options.steps, options.batch, options.side))
+
+    plain = train(build(options.preset), steps)
+
+    model = build(options.preset)
+    enable(model, memory="auto")  # This is the only line that differs.
+    enabled = train(model, steps)
+
+    for name, (losses, peak) in {"plain": plain, "enabled": enabled}.items():
+        print(f"{name:8} peak {peak / 2**20:5.0f} MiB   losses", *(f"{loss:.5f}" for loss in losses))
+    return plain, enabled
+
+
+if __name__ == "__main__":
+    main()
