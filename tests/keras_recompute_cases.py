@@ -121,6 +121,37 @@ def test_mixed_precision():
     assert_trains_alike(build, data(16, 8), data(16, 8, seed=1), tolerance=1e-2)
 
 
+class RunningRange(layers.Layer):
+    """Reads its statistics after it has updated them. One of them starts at infinity."""
+
+    def build(self, shape):
+        self.mean = self.add_weight(shape=shape[-1:], initializer="zeros", trainable=False)
+        self.least = self.add_weight(shape=shape[-1:], initializer=keras.initializers.Constant(np.inf), trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.mean.assign(0.5 * self.mean + 0.5 * ops.mean(x, 0))
+            self.least.assign(ops.minimum(self.least, ops.min(x, 0)))
+            return x - self.mean + 0.1 * self.least
+        return x
+
+
+ASSIGN_THEN_READ = {
+    "statistics": lambda wrap: wrap(RunningRange()),
+    "spectral": lambda wrap: wrap(layers.SpectralNormalization(layers.Dense(8, "tanh"))),
+    "read by an inner call": lambda wrap: wrap(layers.SpectralNormalization(wrap(layers.Dense(8, "tanh")))),
+}
+
+
+@pytest.mark.parametrize("eagerly", [False, True] if BACKEND == "tensorflow" else [False])
+@pytest.mark.parametrize("kind", ASSIGN_THEN_READ)
+def test_a_weight_that_is_assigned_and_then_read(kind, eagerly):
+    def build(wrap):
+        return keras.Sequential([keras.Input([8]), layers.Dense(8), ASSIGN_THEN_READ[kind](wrap), layers.Dense(8)])
+
+    assert_trains_alike(build, data(16, 8), data(16, 8, seed=1) + 1, run_eagerly=eagerly)
+
+
 def test_a_model_saves_and_loads_as_a_plain_one(tmp_path):
     model = stack(recompute)
     model.save(tmp_path / "model.keras")

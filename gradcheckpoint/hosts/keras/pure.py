@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,19 +15,52 @@ from gradcheckpoint.hosts.keras import private
 class _Scope(keras.StatelessScope):
     """Holds back updates and losses, and notes the variables involved, tracked by the layer or not."""
 
-    def __init__(self, values: dict[int, Any]) -> None:
+    def __init__(self, values: dict[int, Any], assigned: set[int] | None) -> None:
+        """``assigned`` has the ids of the variables assigned so far, or is None where plain Keras is stateless too."""
         super().__init__(collect_losses=True)
         self.state_mapping = dict(values)
+        self.assigned = None if assigned is None else set(assigned)
+        self._read_stored = _reader()
         self.read: dict[int, keras.Variable] = {}
         self.updated: dict[int, keras.Variable] = {}
 
     def get_current_value(self, variable: keras.Variable) -> Any:
         self.read[id(variable)] = variable
-        return super().get_current_value(variable)
+        value = super().get_current_value(variable)
+        if id(variable) in (self.assigned or ()) and keras.backend.is_float_dtype(variable.dtype):
+            # An assignment ends the gradient of what was assigned. That of a later read goes to the variable.
+            stored = self._read_stored(variable)
+            stored = keras.ops.convert_to_tensor(private.stored_value(variable) if stored is None else stored)
+            finite = keras.ops.where(keras.ops.isfinite(stored), stored, keras.ops.zeros_like(stored))
+            return keras.ops.stop_gradient(value) + (finite - keras.ops.stop_gradient(finite))
+        return self._read_stored(variable) if value is None else value
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         self.updated[id(update[0])] = update[0]
+        if self.assigned is not None:
+            self.assigned.add(id(update[0]))
         super().add_update(update)
+
+
+def _reader() -> Callable[[keras.Variable], Any]:
+    """Return a function that gives a variable's stored value, or None if Keras can read it itself.
+
+    In a TensorFlow cond or loop, the second call would read the variable anew, after the layer has updated it. So it is
+    read in the graph that the layer is called in, where the second call is given the first call's read.
+    """
+    if keras.backend.backend() != "tensorflow":
+        return lambda variable: None
+    import tensorflow as tf
+
+    home = tf.compat.v1.get_default_graph() if tf.inside_function() else None
+
+    def read(variable: keras.Variable) -> Any:
+        if home is None or tf.compat.v1.get_default_graph() is home or private.stored_value(variable) is None:
+            return None
+        with home.as_default():
+            return tf.convert_to_tensor(private.stored_value(variable))
+
+    return read
 
 
 class PureCall:
@@ -46,6 +80,9 @@ class PureCall:
         outer = private.current_stateless_scope()
         # What variables stand for, by id. One that is missing here stands for itself.
         self.values: dict[int, Any] = {} if outer is None else dict(outer.state_mapping)
+        self._assigned: set[int] | None = set() if outer is None and keras.backend.backend() != "jax" else None
+        if isinstance(outer, _Scope):
+            self._assigned = copy.copy(outer.assigned)
         self.was_called = False
         self.read: list[keras.Variable] = []
         self.updated: list[keras.Variable] = []
@@ -59,7 +96,7 @@ class PureCall:
                 private.set_mask(tensor, mask)
         args, kwargs = _copy_containers(self._arguments)
         with private.with_settings(self._settings) if self.was_called else contextlib.nullcontext():
-            with _Scope(self.values) as scope:
+            with _Scope(self.values, self._assigned) as scope:
                 result = self._call(*args, **kwargs)
         owners = [private.disown_loss(self._layer, loss) for loss in scope.losses]
 
