@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from gradcheckpoint.scopes import exclude_scope, scope
     from gradcheckpoint.tracing import function
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BudgetError",
