@@ -35,6 +35,24 @@ def test_48_layers_peak_under_a_third(xla):
         assert texts[0].count(" tanh(") > 1.7 * texts[1].count(" tanh(")
 
 
+@pytest.mark.parametrize("compiles_the_loss", [False, True])
+def test_a_compiled_call_stays_compiled_in_a_step_that_is_not(compiles_the_loss):
+    """Keras compiles its grouped convolutions, as only XLA and oneDNN have their gradient on a CPU."""
+    weights, filters = kernels(6), tf.constant(data(3, 1, 1, WIDTH))
+    grouped = tf.function(lambda h: tf.nn.conv2d(h[None, :, None], filters, 1, "SAME")[0, :, 0], jit_compile=True)
+    loss_of = tf.function(mean_square, jit_compile=True) if compiles_the_loss else mean_square
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = loss_of(layers(grouped(layers(x, weights[:3])), weights[3:]))
+        return tape.gradient(loss, weights)
+
+    ours, x = gradcheckpoint.function(step, memory="min"), tf.constant(data(ROWS, WIDTH))
+    assert_close(ours(x), tf.function(step)(x))
+    types = {op.type for op in ours.get_concrete_function(x).graph.get_operations()}
+    assert ours.report.recomputed and types.isdisjoint({"Conv2D", "Conv2DBackpropInput", "SelectV2"})
+
+
 @both_compilers
 @pytest.mark.parametrize("nested", [False, True], ids=["flat", "nested"])
 def test_scopes_with_the_update_inside(xla, nested):

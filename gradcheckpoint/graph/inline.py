@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import marks, private, private_tape
+from gradcheckpoint.graph import marks, private_tape
 from gradcheckpoint.graph.facts import kind_of
 from gradcheckpoint.graph.functions import CALLS, WHILES, Body, Functions
 from gradcheckpoint.graph.loops import unwrapped
@@ -37,13 +37,14 @@ class Inliner:
         nodes: list[Node],
         add: Callable[[Node], tuple[list[Tensor], Node]],
         passed_on: Callable[[Tensor, Tensor], None],
+        is_compiled: bool,
     ) -> None:
         """``add`` completes a node that has an op. ``passed_on`` is told of a tensor that is another's value."""
         self._passed_on = passed_on
         self._nodes = nodes
         self._add = add
         self.functions = Functions()
-        self._is_compiled = False
+        self._is_compiled = is_compiled
         self._is_under_tape: bool | None = None
         self._tests: dict[tuple[Tensor, int], Tensor] = {}
         # Once an If has a gradient, it hands its intermediates out wrapped in optionals.
@@ -54,7 +55,6 @@ class Inliner:
     def is_opaque(self, op: tf.Operation) -> bool:
         """Return whether ``op`` has to stay one op."""
         # The first op asked about is in the graph itself, and the ops of bodies share its fate.
-        self._is_compiled = self._is_compiled or private.is_compiled(op)
         if self._is_under_tape is None:
             self._is_under_tape = op.graph.building_function and private_tape.any_tape_records()
         if self._is_compiled:  # XLA inlines calls, but it has no Switch and Merge

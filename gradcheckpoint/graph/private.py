@@ -221,10 +221,17 @@ def replacing_gradients(replacement: Callable[..., Any]) -> Iterator[None]:
             home.gradients = original
 
 
-def is_compiled(op: tf.Operation) -> bool:
-    """Return whether XLA will compile ``op``, as part of a ``jit_compile=True`` function."""
-    in_context = control_flow_util.GetContainingXLAContext(context_of(op)) is not None
-    return in_context or control_flow_util.GraphOrParentsInXlaContext(op.graph)
+def is_compiled(op: tf.Operation, step: Iterable[tf.Operation]) -> bool:
+    """Return whether XLA will compile the graph of ``op``, one of the ops of ``step``, as a whole.
+
+    A graph that only calls a ``jit_compile=True`` function has an XLA context too, which holds nothing but that call.
+    """
+    context = control_flow_util.GetContainingXLAContext(context_of(op))
+    if context is not None:
+        working = (other for other in step if other.inputs and other.type not in ("Identity", "ReadVariableOp"))
+        if sum(control_flow_util.GetContainingXLAContext(context_of(other)) is context for other in working) > 1:
+            return True
+    return bool(control_flow_util.GraphOrParentsInXlaContext(op.graph))
 
 
 def enclosing_graphs(graph: tf.Graph) -> Iterator[tf.Graph]:

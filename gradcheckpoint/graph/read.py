@@ -36,7 +36,8 @@ def read(
     paths = {frames.get(op, ())[: -1 if op.type in EXITS else None]: op for op in roots}
     if len(paths) > 1:
         raise InsideLoopError(marks.describe(paths[max(paths, key=len)]))
-    reader = top = _Reader(ops, roots, frames, shapes, closed)
+    compiled = any(private.is_compiled(loss.op, ops) for loss in losses)
+    reader = top = _Reader(ops, roots, frames, shapes, closed, compiled)
     reader.read_all(ops)
     around = []
     for _ in next(iter(paths)):
@@ -49,7 +50,7 @@ def read(
         goals=[reader.by_op[t] if isinstance(t, tf.Operation) else reader.tensor(t).node for t in targets],
         size=len(reader.nodes),
         closed=closed,
-        compiled=any(private.is_compiled(loss.op) for loss in losses),
+        compiled=compiled,
         by_op=reader.by_op,
         inlined=reader.inlined,
         assumed=top.sizer.assumed,
@@ -68,10 +69,11 @@ class _Reader:
         frames: dict[tf.Operation, tuple[str, ...]],
         given: dict[str, tuple[int, ...]],
         closed: bool,
+        compiled: bool,
     ) -> None:
         self._graph = roots[0].graph
         self._roots = set(roots)
-        self._closed = closed
+        self._closed, self._compiled = closed, compiled
         self._frames = frames
         self._depth = 0  # the number of v1 loops around what it reads
         self._caller: Node | None = None  # the loop whose body it reads
@@ -96,7 +98,7 @@ class _Reader:
         self.calls: dict[Node, list[Node]] = {}
         self.bodies: dict[Loop, _Reader] = {}
         self._outputs: dict[tf.Operation, list[Tensor]] = {}
-        self._inliner = Inliner(self.nodes, self._add, self._pass_on)
+        self._inliner = Inliner(self.nodes, self._add, self._pass_on, self._compiled)
 
     def tensor(self, real: tf.Tensor) -> Tensor:
         return self._outputs[real.op][real.value_index]
