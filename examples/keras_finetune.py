@@ -37,9 +37,11 @@ def batches(count, size, side):
 def build(preset):
     keras.utils.set_random_seed(0)
     backbone = keras_hub.models.Backbone.from_preset(preset)
+    for layer in backbone.layers:  # As usual in fine-tuning on small batches, batch norm keeps its statistics.
+        layer.trainable = not isinstance(layer, keras.layers.BatchNormalization)
     features = keras.layers.Dropout(0.2)(keras.layers.GlobalAveragePooling2D()(backbone.output))
     model = keras.Model(backbone.input, keras.layers.Dense(len(PHOTOGRAPHS))(features))
-    model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile(keras.optimizers.SGD(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
 
@@ -58,7 +60,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--preset", default="hf://timm/resnet50.a1_in1k", help="a KerasHub preset, or its folder")
     parser.add_argument("--steps", type=int, default=5, choices=range(2, 1001), metavar="N")
-    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--side", type=int, default=224, choices=range(32, 300), metavar="PIXELS")
     options = parser.parse_args(arguments)
     steps = list(batches(options.steps, options.batch, options.side))

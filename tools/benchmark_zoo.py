@@ -10,6 +10,7 @@ one by more than rounding, or if a model of keras.applications does not peak und
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -61,6 +62,7 @@ def measure_model(name: str, *, xla: bool = False, small: bool = False, timed: b
 
 def _choose_runtime(runtime: str) -> None:
     measure.enable_statistics()
+    gc.set_threshold(100_000)  # Python's collector would take a good part of the time for tracing.
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if runtime == "onednn" else "0"
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -9,6 +9,7 @@ import argparse
 import collections
 import dataclasses
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
@@ -86,14 +87,15 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
     return recipe, error
 
 
-def examine(recipe: Recipe) -> collections.Counter[str]:
-    """Check one graph in every mode, and return what to count."""
+def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
+    """Check one graph in every mode, or in one that varies with the graph. Return what to count."""
     try:
         twin = checker(recipe).twin_of(recipe)
     except promises.UnsupportedError:
         return collections.Counter(unsupported=1)
     tally = collections.Counter(graphs=1)
-    for mode, loaded in checker(recipe).trials(recipe):
+    trials = checker(recipe).trials(recipe)
+    for mode, loaded in [[trial for trial in trials if not trial[1]][-1]] if one_mode else trials:
         try:
             tally["recomputing"] += checker(recipe).check_mode(recipe, mode, twin, loaded)
         except Exception as error:
@@ -140,6 +142,7 @@ class Worker:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=100, help="graphs to check, each in every mode")
+    parser.add_argument("--one-mode", action="store_true", help="check each graph in one mode, in half the time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--functions", action="store_true", help="draw graphs with recompute_grad, scan or a tape")
@@ -159,7 +162,7 @@ def main() -> int:
             recipe = dataclasses.replace(recipe, runtime=arguments.runtime)
         elif arguments.runtime != "default":
             continue
-        if (counts := worker.run(examine, recipe)) is not None:
+        if (counts := worker.run(functools.partial(examine, one_mode=arguments.one_mode), recipe)) is not None:
             tally += counts
         elif worker.run(_run_twin, recipe):
             print(f"FAILED with a crash or a hang: {recipe}", flush=True)
