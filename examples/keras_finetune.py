@@ -1,9 +1,9 @@
-"""Fine-tune a pretrained ResNet-50 on photographs, plain and with ``enable``, and print the losses and the peaks.
+"""Fine-tune a pretrained ViT-Base on photographs, plain and with ``enable``, and print the losses and the peaks.
 
     pip install ".[zoo]"
     python examples/keras_finetune.py
 
-The weights come from the Hugging Face hub (100 MB). The task is to tell which of scikit-image's sample photographs a
+The weights come from the Hugging Face hub (350 MB). The task is to tell which of scikit-image's sample photographs a
 crop was cut from.
 """
 
@@ -21,12 +21,11 @@ from skimage import data  # noqa: E402
 from gradcheckpoint.hosts.keras import enable  # noqa: E402
 
 PHOTOGRAPHS = (data.astronaut, data.chelsea, data.coffee, data.rocket)
-IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def batches(count, size, side):
     random = np.random.default_rng(0)
-    images = [((load() / 255 - IMAGENET_MEAN) / IMAGENET_DEVIATION).astype(np.float32) for load in PHOTOGRAPHS]
+    images = [(load() / 127.5 - 1).astype(np.float32) for load in PHOTOGRAPHS]
     for _ in range(count):
         labels = random.integers(len(images), size=size)
         corners = [random.integers(np.subtract(images[label].shape[:2], side)) for label in labels]
@@ -37,11 +36,9 @@ def batches(count, size, side):
 def build(preset):
     keras.utils.set_random_seed(0)
     backbone = keras_hub.models.Backbone.from_preset(preset)
-    for layer in backbone.layers:  # As usual in fine-tuning on small batches, batch norm keeps its statistics.
-        layer.trainable = not isinstance(layer, keras.layers.BatchNormalization)
-    features = keras.layers.Dropout(0.2)(keras.layers.GlobalAveragePooling2D()(backbone.output))
+    features = keras.layers.Dropout(0.2)(backbone.output[:, 0])
     model = keras.Model(backbone.input, keras.layers.Dense(len(PHOTOGRAPHS))(features))
-    model.compile(keras.optimizers.SGD(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile(keras.optimizers.SGD(0.003), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
 
@@ -58,14 +55,14 @@ def train(model, steps):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--preset", default="hf://timm/resnet50.a1_in1k", help="a KerasHub preset, or its folder")
+    parser.add_argument("--preset", default="hf://google/vit-base-patch16-224", help="a ViT preset of KerasHub")
     parser.add_argument("--steps", type=int, default=5, choices=range(2, 1001), metavar="N")
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--side", type=int, default=224, choices=range(32, 300), metavar="PIXELS")
     options = parser.parse_args(arguments)
-    steps = list(batches(options.steps, options.batch, options.side))
 
-    plain = train(build(options.preset), steps)
+    model = build(options.preset)
+    steps = list(batches(options.steps, options.batch, side=model.input_shape[1]))
+    plain = train(model, steps)
 
     model = build(options.preset)
     enable(model, memory="auto")  # This is the only line that differs.

@@ -38,9 +38,9 @@ def test_a_model_from_keras_hub(name, xla):
 
 def test_the_fine_tuning_example_on_keras_hub(tmp_path):
     example = import_example("keras_finetune", needs="keras_hub")
-    sizes = {"stackwise_num_filters": [16, 16], "stackwise_num_blocks": [3, 3], "stackwise_num_strides": [1, 2]}
-    backbone = example.keras_hub.models.ResNetBackbone([16], [3], **sizes, block_type="bottleneck_block")
+    sizes = {"num_layers": 4, "num_heads": 2, "hidden_dim": 32, "mlp_dim": 128}
+    backbone = example.keras_hub.models.ViTBackbone(image_shape=(64, 64, 3), patch_size=(8, 8), **sizes)
     backbone.save_to_preset(str(tmp_path))
-    (plain_losses, plain_peak), (losses, peak) = example.main(["--preset", str(tmp_path), "--steps=3", "--side=96"])
+    (plain_losses, plain_peak), (losses, peak) = example.main(["--preset", str(tmp_path), "--steps=3"])
     assert len(set(losses)) == 3 and peak < 0.6 * plain_peak
-    np.testing.assert_allclose(losses, plain_losses, rtol=1e-3)
+    np.testing.assert_allclose(losses, plain_losses, rtol=1e-5)

@@ -55,14 +55,15 @@ def _application(name: str, batch: int, side: int, small: bool) -> Case:
 def _vit(small: bool) -> Case:
     from keras_hub import models
 
-    batch, side, layers = (4, 64, 3) if small else (8, 224, 12)
+    # oneDNN multiplies bfloat16 hundreds of times more slowly on a CPU that lacks it, so the small version is tiny.
+    batch, side, patch, layers, width = (4, 64, 8, 3, 24) if small else (8, 224, 16, 12, 192)
     backbone = models.ViTBackbone(
         image_shape=(side, side, 3),
-        patch_size=(16, 16),
+        patch_size=(patch, patch),
         num_layers=layers,
         num_heads=3,
-        hidden_dim=192,
-        mlp_dim=768,
+        hidden_dim=width,
+        mlp_dim=4 * width,
         dropout_rate=0.1,
         dtype="mixed_bfloat16",
     )
@@ -208,7 +209,7 @@ class Application(NamedTuple):
 
 # This has the smallest member of each family in keras.applications.
 APPLICATIONS = {
-    "ConvNeXtTiny": Application("convnext", 8, 96),
+    "ConvNeXtTiny": Application("convnext", 24, 96),
     "DenseNet121": Application("densenet", 8, 128),
     "EfficientNetB0": Application("efficientnet", 12, 128),
     "EfficientNetV2B0": Application("efficientnet_v2", 24, 128),
