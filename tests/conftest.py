@@ -1,7 +1,19 @@
 import os
 
+import pytest
+
 # Both are read when TensorFlow loads. The default CPU allocator keeps no statistics.
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 pytest_plugins = ["pytester", "tests.dependencies", "tests.fresh_process"]
+
+# The files that take seconds, not minutes. The tests of all others are marked slow, as are those of the allocator.
+QUICK = "api atomic hooks later_updates layout measure network_config op_table options planner report"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") not in QUICK.split() or item.get_closest_marker("allocator"):
+            item.add_marker(pytest.mark.slow)

@@ -53,7 +53,8 @@ def test_bad_arguments_are_named():
 
 def test_missing_statistics_say_how_to_turn_them_on():
     code = "from gradcheckpoint import measure; measure.peak_bytes(print, device='CPU:0')"
-    environment = {**os.environ, "TF_CPU_ALLOCATOR_USE_BFC": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    without = {"TF_CPU_ALLOCATOR_USE_BFC": "false", "TF_ENABLE_ONEDNN_OPTS": "0"}  # oneDNN's allocator always has them
+    environment = {**os.environ, **without, "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert "CheckpointError" in result.stderr
     assert "enable_statistics()" in result.stderr

@@ -128,7 +128,6 @@ def twice(name, pick, **fields):
     return Recipe((("scope", 0, ((name, pick), ("tanh", 0))), ("scope", 0, ((name, pick), ("dense", 1)))), **fields)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", dict.fromkeys(fused_steps.NAMES))
 def test_ops_that_get_fused(name):
     assert promises.check(twice(name, 5, v1_shapes=True))

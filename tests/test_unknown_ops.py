@@ -87,7 +87,6 @@ def triple(tmp_path_factory):
     return library.test_triple
 
 
-@pytest.mark.slow
 @needs("g++", found=bool(shutil.which("g++")))
 @settings(memory=(None, "auto"))
 def test_an_op_from_a_library_is_kept(triple, setting):

@@ -9,7 +9,6 @@ from tools import benchmark_zoo
 from tools.zoo_models import APPLICATIONS, MODELS
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.allocator,
     pytest.mark.skipif(keras.__version__ < "3", reason="the zoo needs Keras 3"),
 ]
