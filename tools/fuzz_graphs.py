@@ -120,7 +120,10 @@ def _spare_the_collector() -> None:
 
 def _within_patience(function: Callable[[Recipe], Any], recipe: Recipe) -> Any:
     faulthandler.dump_traceback_later(_PATIENCE, exit=True)
-    return function(recipe)
+    try:
+        return function(recipe)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Worker:

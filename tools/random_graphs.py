@@ -89,8 +89,8 @@ def _is_comparable(recipe: Recipe) -> bool:
     is_twice = entry in ("second_order", "tape_twice", "eager_twice")
     return not any(
         (
-            # XLA ignores seeds, has no callbacks and no second device, and rounds a tie at zero either way.
-            entry.startswith("compiled") and (has({"maximum", "select"}) or {*DRAWS, "python", "device"} & {*names}),
+            # XLA ignores seeds, and has no callbacks and no second device.
+            entry.startswith("compiled") and {*DRAWS, "python", "device"} & {*names},
             entry.startswith("eager") and has({"python"}),  # the callback is Python code, which runs twice
             entry == "later_update" and (has({"memory"}) or has({"shift"})),  # a second call may see the update
             is_twice and blocks and (has({"custom"}) or sum(name in WRAPPERS for name in names) > 1),
@@ -332,7 +332,8 @@ class Model:
             "half": lambda: tf.cast(tf.tanh(tf.cast(h, tf.float16)), tf.float32),
             "double": lambda: tf.cast(tf.sin(tf.cast(h, tf.float64)), tf.float32),
             "feed": lambda: h + self.extra,
-            "select": lambda: tf.where(h + self.x > 0, tf.sin(h), 0.5 * other),
+            # After "maximum", h + x is zero up to rounding, so a threshold of zero would leave the result to chance.
+            "select": lambda: tf.where(h + self.x > 0.01, tf.sin(h), 0.5 * other),
             "pool": lambda: tf.nn.max_pool1d((h + self.x)[None], 2, 1, "SAME")[0],
             "batch_norm": lambda: v1.nn.fused_batch_norm((h + self.x)[:, None, None], self.bias, self.bias)[0][:, 0, 0],
             "slice": lambda: tf.concat([tf.sin(h[2:]), other[:2]], 0),
