@@ -17,7 +17,7 @@ from typing import Any, NoReturn, TextIO
 
 import gradcheckpoint
 from gradcheckpoint import measure
-from gradcheckpoint.cli import check, compare, inspect, rewrite, tensorflow_log
+from gradcheckpoint.cli import banner, check, compare, inspect, rewrite
 from gradcheckpoint.cli.step_arguments import as_flags
 from gradcheckpoint.errors import CheckpointError, CheckpointWarning
 
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Keep TensorFlow's log off the terminal, and print our own warnings as single lines."""
-    with tensorflow_log.hidden(), warnings.catch_warnings():
+    with banner.hidden(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("default", CheckpointWarning)
         warnings.showwarning = _show_warning
