@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
@@ -222,10 +222,10 @@ def _keep_loose_draws(graph: tf.Graph, view: View) -> None:
     """A session that has run does not see a new pin, so under XLA it might draw other numbers than the copy does."""
     if graph.building_function:
         return
-    nodes = (node for node in _with_bodies(view).nodes if node.placed and node.forward and not node.kept)
-    loose = [node for node in nodes if pins.has_loose_draw(node.op)]
-    for node in loose if loose and private.has_open_session(graph) else ():
-        node.kept = "a session is open, so this draw cannot be kept out of XLA's clusters, which draw other numbers"
+    sessions = cache(partial(private.open_sessions, graph))
+    for node in _with_bodies(view).nodes:
+        if node.placed and node.forward and not node.kept and pins.has_loose_draw(node.op, sessions):
+            node.kept = "a session is open, so this draw cannot be kept out of XLA's clusters, which draw other numbers"
 
 
 def _check_sizes(view: View, options: Options) -> None:
@@ -248,7 +248,7 @@ def _loop_planner(request: Request, view: View, conditions: dict[Loop, int]) -> 
     graph = request.losses[0].graph
     is_at_risk = not graph.building_function and any(loop.function and loop.forward for loop in loops_in(view))
     fixed_stacks = {}
-    if is_at_risk and private.has_open_session(graph):
+    if is_at_risk and private.open_sessions(graph):
         fixed_stacks = {loop: "a session is open" for loop in all_loops(view) if loop.function is not None}
     return LoopPlanner(view, conditions, loop_variables.watched_inputs(view, request.gradients), fixed_stacks)
 

@@ -1,5 +1,6 @@
 """A rewritten graph stays right after oneDNN, Grappler, mixed precision and XLA's auto-clustering have changed it."""
 
+import contextlib
 import graphlib
 
 import numpy as np
@@ -181,17 +182,19 @@ def test_a_copy_draws_what_its_original_drew_under_auto_clustering(draw):
                 assert_close(*opened.run([ours, plain], {x: data(rows, 16)}))
 
 
-def test_a_draw_that_an_open_session_may_have_run_is_kept():
+@pytest.mark.parametrize("xla", [None, "config", "flag", "scope"])
+def test_a_draw_is_kept_only_if_an_open_session_may_have_compiled_it(xla, monkeypatch):
     with Setting().graph():
         x, _ = feed(64, 16)
         kernel = Setting().variable(16, 16)
-        with gradcheckpoint.scope():
+        with gradcheckpoint.scope(), tf.xla.experimental.jit_scope() if xla == "scope" else contextlib.nullcontext():
             loss = mean_square(tf.tanh(stateless(tf.tanh(x @ kernel), 0)))
         gradients = tf.gradients(loss, kernel)
         assert not any("session" in entry.reason for entry in gradcheckpoint.analyze(loss, gradients).kept)
-        with session():
+        with tf.compat.v1.Session(config=runtimes.config_of("clustered" if xla == "config" else "default")):
+            monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_auto_jit=2" if xla == "flag" else "")
             report = gradcheckpoint.analyze(loss, gradients)
-    assert any("a session is open" in entry.reason for entry in report.kept)
+    assert any("a session is open" in entry.reason for entry in report.kept) == bool(xla)
 
 
 def test_v1_shapes_in_a_scan_and_a_wrapped_function():

@@ -11,7 +11,8 @@ kernel for a fusion that goes through a batch norm or a sum and ends in a tanh o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -65,9 +66,16 @@ def pin_repeated(ops: Iterable[tf.Operation], set_attribute: SetAttribute = priv
                     set_attribute(op, name, value)
 
 
-def has_loose_draw(op: tf.Operation) -> bool:
-    """Return whether ``op`` is a seeded draw without a pin, or calls a function that has one."""
-    return (is_seeded(op.type) or op.type in _CALLERS) and _is_loose(op.node_def, op.graph)
+def has_loose_draw(op: tf.Operation, sessions: Callable[[], Sequence[Any]]) -> bool:
+    """Return whether an open session may compile a seeded draw in ``op``, as it would not see a new pin.
+
+    ``sessions`` gives the config of each open session. It is slow, so it is called only for an op that has a draw.
+    """
+    if not (is_seeded(op.type) or op.type in _CALLERS) or not _is_loose(op.node_def, op.graph, True) or not sessions():
+        return False
+    levels = (config.graph_options.optimizer_options.global_jit_level for config in sessions())
+    clusters = "tf_xla_auto_jit" in os.environ.get("TF_XLA_FLAGS", "") or any(level > 0 for level in levels)
+    return _is_loose(op.node_def, op.graph, clusters)
 
 
 def _called(node_def: Any) -> Iterator[Any]:
@@ -79,14 +87,16 @@ def _is_compiled(node_def: Any) -> bool:
     return "_XlaMustCompile" in node_def.attr and node_def.attr["_XlaMustCompile"].b
 
 
-def _is_loose(node_def: Any, graph: tf.Graph) -> bool:
-    """Recurses only as deep as functions are nested."""
+def _is_loose(node_def: Any, graph: tf.Graph, clusters: bool) -> bool:
+    """``clusters`` is whether XLA takes the ops that do not ask for it. Recurses as deep as functions are nested."""
+    asks = _CLUSTERED in node_def.attr and node_def.attr[_CLUSTERED].b
     if is_seeded(node_def.op):
-        return _CLUSTERED not in node_def.attr or node_def.attr[_CLUSTERED].b
+        return asks or (clusters and _CLUSTERED not in node_def.attr)
     if _is_compiled(node_def):
         return False
     definitions = (private_tape.function_definition(function.name, graph) for function in _called(node_def))
-    return any(_is_loose(inner, graph) for definition in definitions if definition for inner in definition.node_def)
+    nodes = (inner for definition in definitions if definition for inner in definition.node_def)
+    return any(_is_loose(inner, graph, clusters or asks) for inner in nodes)
 
 
 def _unfusable(tanh: N, inputs_of: Callable[[N], list[N]], definition_of: Callable[[N], Any]) -> Iterator[N]:

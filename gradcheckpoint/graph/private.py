@@ -181,12 +181,13 @@ def evaluate(tensor: tf.Tensor) -> Any:
     return tensor_util.try_evaluate_constant(tensor)
 
 
-def has_open_session(graph: tf.Graph) -> bool:
-    """Return whether a session exists that might have run ``graph``, and so would miss edits to it."""
-    return any(
-        issubclass(type(thing), session.BaseSession) and thing._graph is graph and not thing._closed
+def open_sessions(graph: tf.Graph) -> list[Any]:
+    """Return the ``ConfigProto`` of each session that might have run ``graph``, and so would miss edits to it."""
+    return [
+        thing._config
         for thing in gc.get_objects()
-    )
+        if issubclass(type(thing), session.BaseSession) and thing._graph is graph and not thing._closed
+    ]
 
 
 @contextlib.contextmanager

@@ -311,14 +311,14 @@ class _Reader:
         if self._graph.building_function:
             # When the trace ends, TensorFlow makes every stateful op run, in the order of their making.
             return not private.is_stateful(op)
-        if pins.has_loose_draw(op) and self._session_is_open:  # the session may go on running the op beside its body
+        if pins.has_loose_draw(op, lambda: self._sessions):  # the session may go on running the op beside its body
             return False
         # Callers hold the outputs of a call, but only Identity ops after a cond, which can be rerouted.
-        return not self._inliner.functions.is_stateful(op) or (op.type not in CALLS and not self._session_is_open)
+        return not self._inliner.functions.is_stateful(op) or (op.type not in CALLS and not self._sessions)
 
     @cached_property
-    def _session_is_open(self) -> bool:
-        return private.has_open_session(self._graph)
+    def _sessions(self) -> list[Any]:
+        return private.open_sessions(self._graph)
 
     def _device(self, op: tf.Operation) -> str:
         name = op.device
