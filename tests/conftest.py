@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,3 +18,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.stem.removeprefix("test_") not in QUICK.split() or item.get_closest_marker("allocator"):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks through all of TensorFlow's modules.
+    gc.set_threshold(20_000)

@@ -569,6 +569,7 @@ def test_unknown_shapes_and_no_new_feed():
     np.testing.assert_array_equal(gradient, output)
 
 
+@pytest.mark.allocator
 def test_the_example_trains_to_the_same_losses_in_less_memory():
     from examples import function_style
 
