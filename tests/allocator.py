@@ -1,8 +1,8 @@
 """Peaks for tests, which must be marked ``allocator`` so that they run in a fresh process.
 
 The allocator hands out the smallest free block that fits, and counts all of it if that is less than twice the size
-asked for. Even a fresh process has such holes, as the allocator's first regions are small, and which tensor lands in one
-varies from run to run.
+asked for. Even a fresh process has such holes, as the allocator's first regions are small, and which tensor lands in
+one varies from run to run.
 """
 
 import contextlib
