@@ -101,6 +101,8 @@ def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
         except Exception as error:
             if isinstance(error, gradcheckpoint.GradientError) and random_graphs.may_be_refused(recipe):
                 return collections.Counter(refused=1)
+            if promises.fails_without_us(recipe):
+                return collections.Counter(unsupported=1)
             smallest, cause = shrink(recipe, mode, loaded, error)
             message = f"{type(cause).__name__}: {str(cause)[:400]}"
             print(f"FAILED in mode {mode}, {loaded=}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)

@@ -240,6 +240,20 @@ def twin_of(recipe: Recipe) -> Twin:
     return Twin(step, graph_def, _feeds_needed(step), values, effects, set(), narrowed, not has_wrapper(recipe))
 
 
+def fails_without_us(recipe: Recipe) -> bool:
+    """Return whether XLA's clusters break the plain step too.
+
+    They cannot hold the gradient of a ``Defun``, and they lose updates of one variable that are made on two devices.
+    """
+    if recipe.runtime != "clustered" or has_wrapper(recipe):
+        return False
+    twin = twin_of(recipe)
+    try:
+        return _run(twin.step, recipe.runtime)[1] != twin.effects
+    except tf.errors.OpError:
+        return True
+
+
 def _may_be_dense(recipe: Recipe) -> bool:
     """Return whether docs/scan.md or docs/recompute-grad.md says that a sparse gradient may come out dense."""
     names = flatten(recipe.steps)
