@@ -211,6 +211,7 @@ class Model:
         self.weights = [weight for weight in (*self.kernels, self.filters, self.bias, self.table) if weight is not None]
         self.counters = [variable(0, False)] if "count" in names else []
         self.states = [variable(_normal(12, WIDTH), False) for name in names if name == "state"]
+        self._draws = itertools.count()  # Two branches of a "case" may make the same step.
         self._steps, self._wraps = _numbered(recipe.steps, itertools.count(), itertools.count(1)), wraps
         # The model only reads these. The caller may change them after the step.
         self.memory = variable(_normal(13, WORDS, WIDTH), False) if "memory" in names else None
@@ -345,7 +346,7 @@ class Model:
         return ops[name]()
 
     def _stateless(self, h: tf.Tensor, pick: int) -> tf.Tensor:
-        with tf.name_scope(f"{runtimes.LOOSE_DRAW}{pick // PICKS}" if pick >= PICKS else "draw"):
+        with tf.name_scope(f"{runtimes.LOOSE_DRAW}{next(self._draws)}" if pick >= PICKS else "draw"):
             return gradcheckpoint.stateless_dropout(h, 0.25, [pick, self.ids[-1]])
 
     def _called(self, h: np.ndarray) -> np.int64:
