@@ -10,7 +10,7 @@ from support import Setting, chain
 from tensorflow.python.framework import op_callbacks
 
 import gradcheckpoint
-from gradcheckpoint.graph import hooks, private, private_tape, private_trace
+from gradcheckpoint.graph import hooks, private, private_backward, private_eager, private_tape, private_trace
 
 CHECKS = [value for name, value in vars(hooks).items() if name.startswith("check_")]
 
@@ -58,7 +58,9 @@ BROKEN = [
     (private, "drop_ops", in_a_function, "when its trace ends"),
     (private_trace.Patches, "_patch", in_a_function, "see the gradients"),
     (private_tape, "set_gradient", eagerly, "a gradient of its own"),
-    (private_tape, "noting_handles", eagerly, "that eager code uses"),
+    (private_backward, "making_ops", eagerly, "follow a backward pass"),
+    (private_eager, "running_ops", eagerly, "that eager code uses"),
+    (private_eager, "calling_functions", eagerly, "that eager code uses"),
 ]
 
 

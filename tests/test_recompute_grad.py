@@ -148,7 +148,7 @@ def test_sparse_gradients_stay_sparse(mode):
 
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode not in SESSIONS])
-def test_updates_happen_once_and_the_second_call_sees_the_old_values(mode):
+def test_updates_happen_once_and_the_gradient_sees_the_old_values(mode):
     def model(wrap, variable):
         x, mean, scale = variable(values(4, 3)), variable(values(3), trainable=False), variable(2.0, trainable=False)
         generator = tf.random.Generator.from_seed(1)
@@ -247,7 +247,7 @@ DROPOUTS = {
     ("mode", "kind"),
     [(mode, kind) for mode in ("session_v1", "function") for kind in DROPOUTS]
     + [(mode, "stateful") for mode in ("session", "tape_outside", "xla")]
-    + [("eager", "stateless"), ("eager", "nested_stateless")],
+    + [("eager", kind) for kind in DROPOUTS],
 )
 def test_the_gradient_is_zero_exactly_where_dropout_is(mode, kind):
     def model(variable):
@@ -336,7 +336,7 @@ def test_a_watched_variable_that_is_not_trainable():
     assert float(tape.gradient(y, scale)) == 6.0
 
 
-def test_autograph_converts_both_calls_and_methods_bind():
+def test_autograph_converts_the_function_and_methods_bind():
     class Block:
         @recompute_grad
         def __call__(self, h):
@@ -357,15 +357,6 @@ def test_a_gradient_override_around_the_call_holds():
         with graph.gradient_override_map({"Sign": "Identity"}):
             y = recompute_grad(tf.sign)(x)
         assert session.run(tf.gradients(y, x)) == [1.0]
-
-
-def test_a_late_bound_attribute_is_refused():
-    with tf.Graph().as_default():
-        x, slope = tf.constant(-3.0), 0.1
-        y = recompute_grad(lambda h: tf.nn.leaky_relu(h, slope))(x)
-        slope = 0.2
-        with pytest.raises(GradientError, match="LeakyRelu"):
-            tf.gradients(y, x)
 
 
 def test_a_saved_graph_has_the_plain_gradients():
@@ -410,90 +401,6 @@ def escaping(wrap, variable):
 def test_a_tensor_that_escapes_is_refused_in_eager_mode():
     with pytest.raises(GradientError, match="did not return"):
         run("eager", functools.partial(escaping, recompute_grad))
-
-
-def refused(mode, make_block, match):
-    def model(variable):
-        x = variable(values(8))
-        block = make_block(variable)
-        return lambda: tf.reduce_sum(recompute_grad(block)(x * 1.0)), [x]
-
-    with pytest.raises(GradientError, match=match):
-        run(mode, model)
-
-
-@pytest.mark.parametrize("mode", ["session", "function", "eager"])
-@pytest.mark.parametrize("kind", ["variable", "tensor", "number", "flag"])
-def test_a_late_bound_loop_variable_is_refused(mode, kind):
-    def model(variable):
-        x, weights = variable(values(8)), [variable(1.0), variable(1.0)]
-
-        def forward():
-            h = x * 1.0
-            choices = {"variable": weights, "tensor": [h * 2, h * 3], "number": [2.0, 3.0], "flag": [True, False]}
-            for w in choices[kind]:
-                h = recompute_grad(lambda h: (tf.sin(h) if w else h * h) if kind == "flag" else tf.sin(h * w))(h)  # noqa: B023
-            return tf.reduce_sum(h)
-
-        return forward, [x, *weights]
-
-    with pytest.raises(GradientError, match="did not do the same"):
-        run(mode, model)
-
-
-@pytest.mark.parametrize("mode", ["session", "session_v1", "function", "eager"])
-def test_what_cannot_be_repeated_is_refused(mode):
-    def in_a_loop(h):
-        return tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, tf.nn.dropout(h, 0.5)), (0, h))[1]
-
-    refused(mode, lambda _: in_a_loop, "stateful random op RandomUniform")
-    refused(mode, lambda _: tf.function(lambda h: tf.nn.dropout(h, 0.5)), "stateful random op RandomUniform")
-    refused(mode, lambda _: lambda h: h * tf.random.shuffle(tf.range(8.0)), "stateful random op RandomShuffle")
-    refused(mode, lambda _: lambda h: h * np.random.rand(8).astype(np.float32), "did not do the same")
-    if mode != "function":
-        refused(mode, lambda variable: lambda h: h * variable(1.0), "makes a new variable")
-
-
-@pytest.mark.parametrize("mode", ["function", "eager"])
-def test_a_side_effect_is_refused_unless_the_function_skips_it(mode):
-    queue = tf.queue.FIFOQueue(9, tf.float32)
-
-    def block(careful, h):
-        if not (careful and get_recompute_context().is_recomputing):
-            queue.enqueue(h)
-        return h * h
-
-    def model(variable):
-        x = variable(3.0)
-        return lambda: recompute_grad(block)(True, x * 1.0), [x]
-
-    assert run(mode, model)[1] == [6.0]
-    assert int(queue.size()) == 1
-    refused(mode, lambda _: functools.partial(block, False), "QueueEnqueueV2 .* second time")
-
-
-def test_an_update_of_a_reference_variable_is_refused():
-    def make_block(variable):
-        count = variable(1.0)
-        return lambda h: h * tf.compat.v1.assign_add(count, 1.0)
-
-    refused("session_ref", make_block, "reference variable")
-
-
-def test_a_table_that_changes_before_the_gradient_is_refused():
-    def model(variable):
-        table = variable(values(4))
-
-        def forward():
-            result = recompute_grad(lambda: tf.sin(tf.gather(table, [1, 2])))()
-            table.assign(table * 2)
-            return tf.reduce_sum(result)
-
-        return forward, [table]
-
-    for mode, match in [("function", "changes a variable"), ("eager", "other values")]:
-        with pytest.raises(GradientError, match=match):
-            run(mode, model)
 
 
 @pytest.mark.parametrize(
@@ -546,8 +453,7 @@ def test_memory_is_saved(mode):
         weights = [variable(values(32, 32, seed=n, scale=0.2)) for n in range(24)]
 
         def layer(n, h):
-            h = tf.tanh(h @ weights[n])
-            return stateless_dropout(h, 0.1, [1, n]) if mode == "eager" else tf.nn.dropout(h, 0.1)
+            return tf.nn.dropout(tf.tanh(h @ weights[n]), 0.1)
 
         blocks = [functools.partial(layer, n) for n in range(24)]
         if mode == "xla":  # Its generator takes seconds to compile.

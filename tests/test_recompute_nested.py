@@ -240,13 +240,6 @@ def test_a_scan_in_a_function_that_is_recomputed_eagerly_is_refused_only_if_it_d
         gradient(lambda x: tf.nn.dropout(x, 0.5))
 
 
-def test_a_call_that_only_the_first_trace_makes_is_refused():
-    layers = iter([called(tf.sin), tf.identity])
-    with tf.Graph().as_default(), pytest.raises(GradientError, match="fewer cond, loop or call"):
-        x = tf.constant(1.0)
-        tf.gradients(recompute_grad(lambda x: tf.cos(next(layers)(x)))(x), x)
-
-
 def test_eager_scans_draw_anew_under_a_global_seed():
     def twice():
         tf.random.set_seed(3)
@@ -264,7 +257,7 @@ def test_a_function_over_two_devices_is_recomputed_on_both():
     def block(h):
         for device, table in tables.items():
             with tf.device(device):
-                h = tf.sin(h + tf.gather(table, [0, 1]))
+                h = tf.tanh(h + tf.gather(table, [0, 1]))
         return h
 
     with tf.Graph().as_default() as graph:
@@ -276,5 +269,5 @@ def test_a_function_over_two_devices_is_recomputed_on_both():
         with tf.compat.v1.Session(config=tf.compat.v1.ConfigProto(device_count={"CPU": 2})) as session:
             session.run(tf.compat.v1.global_variables_initializer())
             assert_same(*((0, session.run(gradients), []) for gradients in (ours, plain)))
-    again = [op for op in graph.get_operations() if op.type == "Sin" and op.name.startswith("recompute/")]
+    again = [op for op in graph.get_operations() if op.type == "Tanh" and op.name.startswith("recompute/")]
     assert [op.device for op in again] == list(tables)

@@ -209,7 +209,7 @@ class Application(NamedTuple):
 
 # This has the smallest member of each family in keras.applications.
 APPLICATIONS = {
-    "ConvNeXtTiny": Application("convnext", 24, 96),
+    "ConvNeXtTiny": Application("convnext", 48, 96),
     "DenseNet121": Application("densenet", 8, 128),
     "EfficientNetB0": Application("efficientnet", 12, 128),
     "EfficientNetV2B0": Application("efficientnet_v2", 24, 128),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradcheckpoint.edit import synthetic
+from gradcheckpoint.edit import clone, synthetic
 from gradcheckpoint.errors import CycleError
 from gradcheckpoint.graph import cycles, marks, private
 from gradcheckpoint.graph.view import Branch, Node, Tensor
@@ -69,7 +69,7 @@ class Copier:
                 with self._graph.control_dependencies(controls):
                     made = Made(*synthetic.build(node, inputs))
         else:
-            made = self._clone(node, self._graph.unique_name(name), inputs, controls, is_copy)
+            made = self._clone(node, name, inputs, controls, is_copy)
         if node.branch is not None:
             self._in_branch.append((made.op, node.branch))
         elif not node.placed:
@@ -86,22 +86,13 @@ class Copier:
         self, node: Node, name: str, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], is_copy: bool
     ) -> Made:
         model = node.op
-        node_def = private.unwired(model)
-        node_def.name = name
-        attributes = node_def.attr
-        if model.graph is not self._graph:  # from a function's body, whose names mean nothing out here
-            attributes.pop("_class", None)
-            node_def.device = node_def.device or node.near.device
-        attributes.pop(marks.SCOPE, None)
-        if node.scope is not None and not is_copy:
-            attributes[marks.SCOPE].s = marks.encode(node.scope).encode()
         if is_copy:
-            attributes[marks.COPY_OF].s = marks.encode(self._name(node)).encode()
-        op = private.create_op(self._graph, node_def, inputs, list(dict.fromkeys(controls)))
-        private.inherit(op, model)
-        for output, known in zip(op.outputs, model.outputs):
-            if private.static_shape(output) != private.static_shape(known):
-                output.set_shape(known.shape)
+            attributes = {marks.COPY_OF: clone.mark(self._name(node))}
+        else:
+            attributes = {} if node.scope is None else {marks.SCOPE: clone.mark(node.scope)}
+        device = "" if model.graph is self._graph else node.near.device
+        op = clone.clone(model, name, inputs, controls, graph=self._graph, fallback_device=device, **attributes)
+        clone.copy_shapes(model, op)
         return Made(op, op.outputs)
 
     def join_branches(self) -> None:

@@ -16,12 +16,8 @@ def pin_originals(copied: Iterable[Node], around: Iterable[Node], journal: Journ
     ``around`` are all nodes of their graph, any of which may be fused anew once a gradient reads a copy.
     """
     nodes = dict.fromkeys(node for node in copied if node.op is not None and not node.constant)
-    pending = [node for node in nodes if jumps(node) and node.inputs[0].is_float]
-    exact = dict.fromkeys(pending)
-    for node in pending:
-        sources = [t.node for t in node.inputs if t.is_float and t.node in nodes and t.node not in exact]
-        exact.update(dict.fromkeys(sources))
-        pending += sources
+    jumping = [node for node in nodes if jumps(node) and node.inputs[0].is_float]
+    exact = pins.feeding(jumping, lambda node: [t.node for t in node.inputs if t.is_float and t.node in nodes])
     for node in exact:
         pins.pin(node.op, journal.set_attr)
     pins.pin_repeated((node.op for node in nodes if node not in exact), journal.set_attr)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from gradcheckpoint.edit.clone import clone, mark
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.graph import marks, private, private_loops, walk
 from gradcheckpoint.graph.facts import ENTERS
@@ -24,22 +24,6 @@ class LoopJournal(Journal):
         private.set_controls(op, [other for other in old if other is not control])
 
 
-def clone(
-    model: tf.Operation, name: str, inputs: Sequence[tf.Tensor], controls: Sequence[tf.Operation], **attributes: Any
-) -> tf.Operation:
-    """Make an op like ``model`` in the default graph, with some attributes changed, or removed by None."""
-    graph = tf.compat.v1.get_default_graph()
-    node_def = private.unwired(model)
-    node_def.name = graph.unique_name(name)
-    for key, value in {marks.SCOPE: None, "_output_shapes": None, **attributes}.items():
-        node_def.attr.pop(key, None)
-        if value is not None:
-            node_def.attr[key].CopyFrom(value)
-    op = private.create_op(graph, node_def, inputs, controls)
-    private.inherit(op, model)
-    return op
-
-
 def recompute(
     loop: Loop, restack: Restack, have: dict[Tensor, tf.Tensor], pivot: Sequence[tf.Operation], journal: Journal
 ) -> list[tf.Operation]:
@@ -55,15 +39,15 @@ def recompute(
         if invariants.issuperset(node.inputs):  # it would run once more than the body does
             controls += pivot
         inputs, name = [have[tensor] for tensor in node.inputs], f"{node.name}/copy"
-        mark = private.AttrValue(s=marks.encode(node.name).encode())
+        origin = mark(node.name)
         if node in loop.slices:
             with private_loops.beside(pivot[0] if pivot else inputs[0].op), tf.device(node.op.device):
                 with tf.control_dependencies(pivot):
                     axis = tf.constant(loop.slices[node][0], name=f"{name}/axis")
                 op = tf.raw_ops.GatherV2(params=inputs[0], indices=inputs[1], axis=axis, name=name).op
-            private.set_attr(op, marks.COPY_OF, mark)
+            private.set_attr(op, marks.COPY_OF, origin)
         else:
-            op = clone(node.op, name, inputs, controls, **{marks.COPY_OF: mark, "_class": None})
+            op = clone(node.op, name, inputs, controls, **{marks.COPY_OF: origin, "_class": None})
             private.join_context(op, private.context_of(pivot[0]) if pivot else None)
         copies.append(op)
         for tensor, output in zip(node.outputs, copies[-1].outputs):

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradcheckpoint.edit import loop_copies
+from gradcheckpoint.edit.clone import clone
 from gradcheckpoint.edit.journal import Journal
-from gradcheckpoint.edit.loop_copies import LoopJournal, clone, limit_iterations
+from gradcheckpoint.edit.loop_copies import LoopJournal, limit_iterations
 from gradcheckpoint.graph import anatomy, private, private_loops, walk
 from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
 from gradcheckpoint.graph.loops import Loop

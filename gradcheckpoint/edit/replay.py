@@ -1,7 +1,7 @@
-"""Random replay: inside a scope, a stateful draw gives way to its stateless twin, which a copy can repeat.
+"""Random replay: inside a scope or a wrapped function, a stateful draw gives way to its stateless twin.
 
-The swap happens as the op is made, so no code ever holds the stateful op's output, and no edit is needed that an open
-session could miss.
+A copy can repeat the twin. The swap happens as the op is made, so no code ever holds the stateful op's output,
+and no edit is needed that an open session could miss.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Optional
 
 import tensorflow as tf
 
@@ -23,36 +23,60 @@ TWINS = {
     "RandomUniformInt": tf.raw_ops.StatelessRandomUniformInt,
 }
 
-Replaced = dict[tf.Operation, tuple[tf.Operation, tf.Tensor]]  # twin: the draw and its shape
+# Takes a draw, and gives the seed for its twin or None. It is called outside functional conds, so that what it draws
+# leaves their branches without state.
+Seeder = Callable[[tf.Operation], Optional[tf.Tensor]]
 
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.replaying: bool | None = None  # None outside every scope
-        self.replaced: Replaced = {}
+        self.is_hooked = False
+        self.replaying = False
+        self.seeder: Seeder | None = None  # that of a wrapped function, which comes before a scope
+        self.replaced: dict[tf.Operation, tuple[tf.Operation, tf.Tensor]] = {}  # twin: the draw and its shape
 
 
 _state = _State()
 _hoisted: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
 
 
+def replaying(on: bool) -> contextlib.AbstractContextManager[None]:
+    """Turn a scope's replay on or off for the ops that this thread makes meanwhile."""
+    return _swapping(on, _state.seeder)
+
+
+def seeding(seeder: Seeder) -> contextlib.AbstractContextManager[None]:
+    """Replay the draws for which ``seeder`` gives a seed."""
+    return _swapping(_state.replaying, seeder)
+
+
 @contextlib.contextmanager
-def replaying(on: bool) -> Iterator[None]:
-    """Turn replay on or off for the ops that this thread makes meanwhile."""
-    before = _state.replaying
+def _swapping(on: bool, seeder: Seeder | None) -> Iterator[None]:
+    before = _state.is_hooked, _state.replaying, _state.seeder
     with contextlib.ExitStack() as stack:
-        if before is None:
+        if not _state.is_hooked:
             stack.callback(_state.replaced.clear)
             stack.enter_context(private.replacing_outputs(_replace, TWINS))
-            stack.enter_context(tf.variable_creator_scope(_create_variable))
-        _state.replaying = on
+        stack.enter_context(tf.variable_creator_scope(_create_variable))
+        _state.is_hooked, _state.replaying, _state.seeder = True, on, seeder
         try:
             yield
         finally:
-            _state.replaying = before
+            _state.is_hooked, _state.replaying, _state.seeder = before
 
 
-def twin(draw: tf.Operation, seed: tf.Tensor) -> tf.Tensor:
+def drawn_seed(draw: tf.Operation) -> tf.Tensor:
+    """Return a seed from a small stateful op that has the seeds of ``draw``."""
+    home = tf.compat.v1.get_default_graph()
+    seeds = {"seed": draw.get_attr("seed"), "seed2": draw.get_attr("seed2")}
+    if home is not draw.graph and any(seeds.values()):
+        # Each branch numbers its ops' seeds from 0, which would give every layer the same noise.
+        _hoisted[home] = _hoisted.get(home, 0) + 1
+        seeds["seed2"] += _hoisted[home] << 32
+    return tf.raw_ops.RandomUniformInt(shape=[2], minval=0, maxval=2**31 - 1, name="seed", **seeds)
+
+
+def _twin(draw: tf.Operation, seed: tf.Tensor) -> tf.Tensor:
     """Return what ``draw`` would give, made from ``seed`` alone, and see that ``draw`` itself costs nothing."""
     shape = draw.inputs[0]
     if draw.type == "RandomUniformInt":
@@ -69,43 +93,41 @@ def twin(draw: tf.Operation, seed: tf.Tensor) -> tf.Tensor:
 
 
 def _replace(draw: tf.Operation) -> list[tf.Tensor] | None:
-    if not _state.replaying:
-        return None
-    # The seed is drawn outside functional conds, so that their branches hold no state.
     home = draw.graph
     while private.is_branch(home):
         home = home.outer_graph
-    seeds = {"seed": draw.get_attr("seed"), "seed2": draw.get_attr("seed2")}
-    if home is not draw.graph and any(seeds.values()):
-        # Each branch numbers its ops' seeds from 0, which would give every layer the same noise.
-        _hoisted[home] = _hoisted.get(home, 0) + 1
-        seeds["seed2"] += _hoisted[home] << 32
     with home.as_default():
-        seed = tf.raw_ops.RandomUniformInt(shape=[2], minval=0, maxval=2**31 - 1, name="seed", **seeds)
+        seed = None if _state.seeder is None else _state.seeder(draw)
+        if seed is None and _state.replaying:
+            seed = drawn_seed(draw)
+    if seed is None:
+        return None
     shape = draw.inputs[0]
-    result = twin(draw, seed)
+    result = _twin(draw, seed)
     _state.replaced[result.op] = draw, shape
     return [result]
 
 
-def restore_draws(value: tf.Tensor, replaced: Replaced) -> tuple[tf.Tensor, list[tf.Operation]]:
-    """Undo the swaps that ``value`` depends on. Return the tensor that now stands for it, and the restored draws."""
-    draws = []
-    for op in walk.ancestors([value.op]).keys() & replaced.keys():
-        draw, shape = replaced.pop(op)
-        draws.append(draw)
+def _restore_draws(value: tf.Tensor) -> tf.Tensor:
+    """Undo the swaps that ``value`` depends on. Return the tensor that now stands for it."""
+    for op in walk.ancestors([value.op]).keys() & _state.replaced.keys():
+        draw, shape = _state.replaced.pop(op)
         private.set_input(draw, 0, shape)
         for reader, slot in walk.places_of(op.outputs[0]):
             private.set_input(reader, slot, draw.outputs[0])
         if value.op is op:
             value = draw.outputs[0]
-    return value, draws
+    return value
 
 
 def _create_variable(create: Callable[..., Any], **arguments: Any) -> Any:
-    """Give a variable the initial value that it would have outside a scope."""
+    """Give a variable the initial value that it would have without replay."""
     value = arguments.get("initial_value")
     if _state.replaced and isinstance(value, tf.Tensor) and hasattr(value, "op"):
-        arguments["initial_value"], _ = restore_draws(value, _state.replaced)
-    with replaying(False):
+        arguments["initial_value"] = _restore_draws(value)
+    before = _state.replaying, _state.seeder
+    _state.replaying, _state.seeder = False, None
+    try:
         return create(**arguments)
+    finally:
+        _state.replaying, _state.seeder = before

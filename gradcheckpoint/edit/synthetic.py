@@ -16,7 +16,8 @@ _GATHER_BITS = 0x0102040810204080
 _SPREAD_BITS = np.array([sum((byte >> bit & 1) << 8 * bit for bit in range(8)) for byte in range(256)], np.int64)
 
 
-def _pack_bits(node: Node, mask: tf.Tensor) -> tf.Tensor:
+def pack_bits(mask: tf.Tensor) -> tf.Tensor:
+    """Return a boolean tensor as bytes, with eight elements in each."""
     flat = tf.reshape(tf.cast(mask, tf.uint8), [-1])
     if not mask.shape.is_fully_defined() or mask.shape.num_elements() % 8:
         flat = tf.pad(flat, [[0, -tf.size(flat, tf.int64) % 8]])
@@ -24,13 +25,15 @@ def _pack_bits(node: Node, mask: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.bitwise.right_shift(words * _GATHER_BITS, 56), tf.uint8)
 
 
-def _unpack_bits(node: Node, bits: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+def unpack_bits(bits: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    """Undo ``pack_bits``."""
     words = tf.gather(_SPREAD_BITS, tf.cast(bits, tf.int32))
     flat = tf.reshape(tf.bitcast(words, tf.uint8), [-1])[: tf.reduce_prod(tf.cast(shape, tf.int64))]
     return tf.cast(tf.reshape(flat, shape), tf.bool)
 
 
-def _deep_copy(node: Node, x: tf.Tensor) -> tf.Tensor:
+def deep_copy(x: tf.Tensor) -> tf.Tensor:
+    """Return ``x`` in a buffer of its own."""
     with x.graph.gradient_override_map({"DeepCopy": "Identity"}):  # it has no gradient of its own
         return tf.raw_ops.DeepCopy(x=x)
 
@@ -45,17 +48,17 @@ def fence(x: tf.Tensor) -> tf.Tensor:
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "AddV2": lambda node, x, y: tf.raw_ops.AddV2(x=x, y=y),
     "Decrement": lambda node, index: index - 1,
-    "DeepCopy": _deep_copy,
+    "DeepCopy": lambda node, x: deep_copy(x),
     "EnsureShape": lambda node, x: fence(x),
     "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
     "IsZero": lambda node, index: tf.equal(index, 0),
     "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),
     "MulNoNan": lambda node, x, y: tf.raw_ops.MulNoNan(x=x, y=y),
     "NoOp": lambda node: tf.no_op(),
-    "PackBits": _pack_bits,
+    "PackBits": lambda node, mask: pack_bits(mask),
     "Shape": lambda node, x: tf.raw_ops.Shape(input=x),
     "Switch": lambda node, x, predicate: tf.raw_ops.Switch(data=x, pred=predicate),
-    "UnpackBits": _unpack_bits,
+    "UnpackBits": lambda node, bits, shape: unpack_bits(bits, shape),
     "Zeros": lambda node, shape: tf.fill(shape, tf.zeros([], node.outputs[0].dtype)),
 }
 

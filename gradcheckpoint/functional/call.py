@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.errors import GradientError
+from gradcheckpoint.errors import CheckpointWarning, GradientError
 from gradcheckpoint.graph import private_tape
 
 
@@ -17,8 +18,12 @@ class Call:
     function: Callable[..., Any]
     name: str
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    # Whether the gradients leave together. A loop that runs one iteration at a time has no need.
-    waits: bool = True
+    # Whether the call is the whole body of a loop that runs one iteration at a time.
+    is_alone: bool = False
+    # The values of variables that do not change during that loop, by the ids of their handles.
+    unchanging: Mapping[int, tf.Tensor] = dataclasses.field(default_factory=dict)
+    # Whether TensorFlow cannot differentiate the call's own ops, so that it has to be traced again.
+    needs_second_call: bool = False
 
     def run(self) -> Any:
         """Call the function on fresh containers, so that one call's changes to a list do not reach the next."""
@@ -32,8 +37,17 @@ class Call:
         return self.refusal(
             f"it did not do the same when called again for the gradient ({evidence})",
             "Pass whatever changes between the two calls, such as a loop variable or a training flag, as an argument, "
-            "and take random numbers from get_recompute_context().seed.",
+            "and keep caches outside the function.",
         )
+
+    def warn_of(self, difference: str) -> None:
+        """A function that reads ``is_recomputing`` may differ on purpose, so this is no error."""
+        message = (
+            f"{self.name} reads is_recomputing and computes its results in another way for the gradient "
+            f"({difference}). The gradient is that of the second call. If that is not meant, pass what has changed "
+            "as an argument"
+        )
+        warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def forbid_variables(self, next_creator: Callable[..., Any], **options: Any) -> Any:
         """A variable creator for the second call."""

@@ -20,7 +20,7 @@ class RecomputeContext:
         # A function that has asked which call this is may differ between the two on purpose.
         self._was_asked = False
         self._children = 0
-        self._place = _place()
+        self._place = place()
 
     @property
     def seed(self) -> tf.Tensor:
@@ -69,10 +69,11 @@ def next_child(context: RecomputeContext) -> int:
 
 def runs_once_in(context: RecomputeContext) -> bool:
     """Whether we are outside every loop and function that the call has opened."""
-    return context._place == _place()
+    return context._place == place()
 
 
-def _place() -> tuple[object, ...]:
+def place() -> tuple[object, ...]:
+    """The function and the loop in which ops are now made. What is made in the same place runs at most as often."""
     if tf.executing_eagerly():
         return ()
     graph = tf.compat.v1.get_default_graph()

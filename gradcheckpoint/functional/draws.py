@@ -1,9 +1,10 @@
-"""Random numbers that a second trace of a function draws again."""
+"""Where the random ops of a wrapped function get their seeds. ``edit/replay.py`` swaps each for its stateless twin."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,11 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.edit import replay
-from gradcheckpoint.graph import pins, private, private_tape
+from gradcheckpoint.functional import context
+from gradcheckpoint.graph import pins, private_tape
+
+# Takes a stateful random op, and whether the user gave it a seed. Gives its twin's seed, or None to leave it as it is.
+Source = Callable[[tf.Operation, bool], Any]
 
 
 def fresh_seed() -> tf.Tensor:
@@ -19,14 +24,13 @@ def fresh_seed() -> tf.Tensor:
     seed = private_tape.global_seed()
     # The raw op takes no number from the graph's sequence of seeds. With two zeros it seeds itself.
     stream = 0 if seed is None else 1 if tf.executing_eagerly() else tf.compat.v1.get_default_graph().version + 1
-    return tf.raw_ops.RandomUniformInt(
-        shape=tf.constant([], tf.int32),
-        minval=tf.int32.min,
-        maxval=tf.int32.max,
-        seed=(seed or 0) % tf.int64.max,
-        seed2=stream << 32,
-        name="seed",
-    )
+    return drawn_number((seed or 0) % tf.int64.max, stream << 32)
+
+
+def drawn_number(seed: int, seed2: int) -> tf.Tensor:
+    """A scalar int32 from a stateful op with these two attributes."""
+    limits = {"minval": tf.int32.min, "maxval": tf.int32.max}
+    return tf.raw_ops.RandomUniformInt(shape=tf.constant([], tf.int32), seed=seed, seed2=seed2, name="seed", **limits)
 
 
 def derived_seed(seed: tf.Tensor, number: tf.Tensor | int) -> tf.Tensor:
@@ -38,52 +42,76 @@ def derived_seed(seed: tf.Tensor, number: tf.Tensor | int) -> tf.Tensor:
 
 
 class Draws:
-    """Swaps each stateful random op for its stateless twin while a function is traced.
+    """Has the random ops of one trace swapped, and notes the seeds that they get.
 
-    The n-th op of a type gets a seed made of ``seed``, ``step`` and n. An op in a loop or in a ``tf.function`` of the
-    function's own is left alone: it may run many times, and one seed would give it the same numbers each time.
+    An op in a loop or in a ``tf.function`` of the function's own is left alone: it may run many times, and one seed
+    would give it the same numbers each time.
     """
 
-    def __init__(self, seed: tf.Tensor, step: tf.Tensor | int = 0) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
-        self._seed, self._step = seed, step
-        self._graph = tf.compat.v1.get_default_graph()
-        self._loop = private_tape.enclosing_loop(self._graph)
-        self._swaps: replay.Replaced = {}
-        self._in_initializer = False
+    def __init__(self, source: Source | None = None) -> None:
+        """By default the seeds come from the ``Draws`` around this one, or else each from a small stateful op."""
+        self._place, outer = context.place(), _current.get()
+        self._source = source or (outer._seed_for if outer is not None and outer._place == self._place else _own_seed)
+        self._log: list[tuple[tf.Operation, tf.Tensor]] = []
+        self._automatic: Any = None
 
     @contextlib.contextmanager
     def swapping(self) -> Iterator[None]:
-        with private_tape.op_callback(self._swap), tf.variable_creator_scope(self._create_variable):
-            yield
-
-    def _swap(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> Any:
-        if graph is not None and isinstance(op_type, str) and pins.is_seeded(op_type):
-            pins.pin(outputs[0].op)
-        if op_type not in replay.TWINS or self._in_initializer or not self._runs_once(graph):
-            return outputs
-        salt = zlib.crc32(f"{op_type} {self.counts[op_type]}".encode()) >> 1
-        self.counts[op_type] += 1
-        draw = outputs[0].op
-        twin = replay.twin(draw, tf.stack([tf.bitwise.bitwise_xor(self._seed, salt), self._step]))
-        self._swaps[twin.op] = draw, inputs[0]
-        return [twin]
-
-    def _runs_once(self, graph: tf.Graph | None) -> bool:
-        while graph is not self._graph:
-            if graph is None or not private.is_branch(graph):
-                return False
-            graph = graph.outer_graph
-        return private_tape.enclosing_loop(graph) is self._loop
-
-    def _create_variable(self, next_creator: Callable[..., Any], **options: Any) -> Any:
-        """Leave initializers their own draws: they are no part of the step, and the second call makes none."""
-        value = options.get("initial_value")
-        if self._swaps and isinstance(value, tf.Tensor) and not private_tape.is_eager(value):
-            options["initial_value"], draws = replay.restore_draws(value, self._swaps)
-            self.counts.subtract(draw.type for draw in draws)
-        was_in_initializer, self._in_initializer = self._in_initializer, True
+        token = _current.set(self)
         try:
-            return next_creator(**options)
+            with private_tape.noting_automatic_seeds(self._note), replay.seeding(self._seeder):
+                yield
         finally:
-            self._in_initializer = was_in_initializer
+            _current.reset(token)
+
+    @property
+    def seeds(self) -> dict[str, list[tf.Tensor]]:
+        """The seeds for each type of op, in order. The draw of a variable's initializer has been put back."""
+        found = collections.defaultdict(list)
+        for draw, seed in self._log:
+            if not draw.outputs[0].consumers():
+                found[draw.type].append(seed)
+        return dict(found)
+
+    def _note(self, seeds: Any) -> None:
+        self._automatic = seeds
+
+    def _seeder(self, draw: tf.Operation) -> tf.Tensor | None:
+        seeds = draw.get_attr("seed"), draw.get_attr("seed2")
+        is_given = any(seeds) and seeds != self._automatic
+        self._automatic = None
+        return self._seed_for(draw, is_given) if context.place() == self._place else None
+
+    def _seed_for(self, draw: tf.Operation, is_given: bool) -> tf.Tensor | None:
+        seed = self._source(draw, is_given)
+        if seed is not None:
+            self._log.append((draw, seed))
+        return seed
+
+
+_current: contextvars.ContextVar[Draws | None] = contextvars.ContextVar("draws", default=None)
+
+
+def _own_seed(draw: tf.Operation, is_given: bool) -> tf.Tensor | None:
+    """A draw with a ``seed=`` may be paired with one outside the function, so it keeps its own numbers."""
+    return None if is_given else replay.drawn_seed(draw)
+
+
+class StepSeeds:
+    """The source for the step of a loop. It draws nothing inside the loop, so that the loop can run again."""
+
+    def __init__(self, seed: tf.Tensor, index: tf.Tensor, outside: Callable[..., tf.Tensor]) -> None:
+        """``outside(function, *arguments)`` calls the function where the loop stands."""
+        self._seed, self._index, self._outside = seed, index, outside
+        self._count = 0
+        self.given: dict[tuple[int, int], tf.Tensor] = {}
+
+    def __call__(self, draw: tf.Operation, is_given: bool) -> tf.Tensor:
+        if is_given:  # Equal seeds give equal numbers at each step.
+            seeds = draw.get_attr("seed"), draw.get_attr("seed2")
+            if seeds not in self.given:
+                self.given[seeds] = self._outside(drawn_number, *seeds)
+            return tf.stack([self.given[seeds], self._index])
+        self._count += 1
+        salt = zlib.crc32(f"{draw.type} {self._count}".encode()) >> 1
+        return tf.stack([tf.bitwise.bitwise_xor(self._seed, salt), self._index])

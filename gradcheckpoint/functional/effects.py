@@ -59,6 +59,13 @@ def called_functions(node: Any) -> Iterator[str]:
         yield from (function.name for function in value.list.func)
 
 
+def unrepeatable(op: tf.Operation) -> str | None:
+    """The type of an op that must not run again: ``op`` itself, or one in a function that it calls."""
+    if not is_repeatable(op.type, dropout_of(op.node_def)):
+        return str(op.type)
+    return unrepeatable_in(list(called_functions(op.node_def)), op.graph)
+
+
 def unrepeatable_in(names: list[str], graph: tf.Graph | None) -> str | None:
     """The type of an op that must not run again, in the named functions or in those that they call."""
     pending, seen = list(names), set(names)
@@ -66,7 +73,7 @@ def unrepeatable_in(names: list[str], graph: tf.Graph | None) -> str | None:
         definition = private_tape.function_definition(pending.pop(), graph)
         if definition is None:
             continue
-        live = _live_nodes(definition)
+        live = {node.name for node in live_nodes(definition)}
         for node in definition.node_def:
             if not is_repeatable(node.op, dropout_of(node)) and (node.name in live or not is_draw(node.op)):
                 return str(node.op)
@@ -76,16 +83,17 @@ def unrepeatable_in(names: list[str], graph: tf.Graph | None) -> str | None:
     return None
 
 
-def _live_nodes(definition: Any) -> set[str]:
-    """The names of the nodes that the results and side effects of a ``FunctionDef`` need."""
+def live_nodes(definition: Any, control: bool = True) -> list[Any]:
+    """The nodes that the results of a ``FunctionDef`` need, and with ``control`` also its side effects."""
     inputs = {node.name: node.input for node in definition.node_def}
-    pending, live = [*definition.ret.values(), *definition.control_ret.values()], set()
+    pending, live = [*definition.ret.values(), *(definition.control_ret.values() if control else ())], set()
     while pending:
-        name = pending.pop().lstrip("^").partition(":")[0]
-        if name not in live:
+        text = pending.pop()
+        name = text.lstrip("^").partition(":")[0]
+        if name not in live and (control or not text.startswith("^")):
             live.add(name)
             pending.extend(inputs.get(name, ()))
-    return live
+    return [node for node in definition.node_def if node.name in live]
 
 
 def refusal(call: Call, op_type: str, where: str) -> Exception:

@@ -1,19 +1,17 @@
-"""The forward half of ``recompute_grad`` in a graph: trace the function, and note all that a second trace needs."""
+"""What a second trace needs to know of the first. Only a function that reads ``is_recomputing`` gets one."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.functional import context, effects, gates
-from gradcheckpoint.functional.call import Call, result_positions, tensors_in
-from gradcheckpoint.functional.draws import Draws, fresh_seed
-from gradcheckpoint.functional.trace import Trace, writers
-from gradcheckpoint.functional.updates import beside
-from gradcheckpoint.graph import pins, private, private_tape, walk
+from gradcheckpoint.functional import variables
+from gradcheckpoint.functional.comparison import Outline
+from gradcheckpoint.functional.region import Region
+from gradcheckpoint.functional.trace import aliases
+from gradcheckpoint.graph import private, private_tape, walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Source:
     # The names under which a second trace may meet it. For the value of a variable, those of the handle.
     aliases: list[tf.Tensor]
     is_value: bool = False
-    # For a variable that the function updates, its value beforehand.
+    # For a variable that the function does more with than read it whole, its value beforehand.
     before: tf.Tensor | None = None
     # Whether a gradient is likely to be asked for, so that earlier blocks should wait for it.
     is_trained: bool = True
@@ -38,90 +36,57 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class FirstCall:
-    call: Call
-    trace: Trace
-    end: int
-    seed: tf.Tensor
-    draw_seed: tf.Tensor
-    draw_counts: collections.Counter[str]
-    # Where the results that get gradients stand among all the tensors returned.
-    positions: list[int]
-    results: list[tf.Tensor]
-    sources: list[Source]
-    # The sources that get gradients. Any other would only make the results wait, or ask for a feed.
-    linked: list[int]
-    # The ops that compute the results. An enclosing call may move their inputs later.
-    computing: list[tf.Operation]
-    is_compiled: bool
-    is_ordered: bool
+class Scopes:
+    """What was open around the first call."""
+
     gradient_overrides: dict[str, str]
     variable_scope: Any
     variable_scope_counts: dict[str, int]
 
 
-def trace_first(call: Call, seed: tf.Tensor) -> tuple[Any, FirstCall]:
-    """Make the call as it would be made without us, but for its random ops. Gives its result, and the notes."""
-    scope, counts = tf.compat.v1.get_variable_scope(), dict(private_tape.variable_scope_counts())
-    seed, draw_seed = tf.identity(seed, name="seed"), tf.identity(fresh_seed(), name="draw_seed")
-    trace, draws = Trace(), Draws(draw_seed)
-    with context.entered(seed, False), private_tape.VariableWatcher() as accessed:
-        with tf.variable_creator_scope(trace.skip_variable), draws.swapping():
-            result = call.run()
-    trace.collect()
-    pins.pin_repeated(trace.ops)
-
-    tensors = tensors_in(result)
-    positions = result_positions(tensors, trace.holds)
-    results = [tensors[position] for position in positions]
-    needed = trace.ancestors(results, control=True)
-    computing = trace.ancestors(results)
-    read = {id(tensor) for tensor in trace.inputs(computing)}
-    _hold_back_draws(call, trace, needed, [seed.op, draw_seed.op])
-    sources = _sources(trace, needed, {id(variable.handle) for variable in accessed.watched_variables()})
-    return result, FirstCall(
-        call=call,
-        trace=trace,
-        end=trace.next_serial(),
-        seed=seed,
-        draw_seed=draw_seed,
-        draw_counts=+draws.counts,
-        positions=positions,
-        results=results,
-        sources=sources,
-        linked=[n for n, source in enumerate(sources) if source.is_differentiable and id(source.aliases[0]) in read],
-        computing=computing,
-        is_compiled=private_tape.compiles_with_xla(trace.graph),
-        is_ordered=private_tape.orders_side_effects(trace.graph),
-        gradient_overrides=private_tape.gradient_overrides(trace.graph),
-        variable_scope=scope,
-        variable_scope_counts=counts,
-    )
+@dataclasses.dataclass(frozen=True)
+class FirstCall:
+    region: Region
+    scopes: Scopes
+    outline: Outline
+    sources: list[Source]
+    # The sources that get gradients. Any other would only make the results wait, or ask for a feed.
+    linked: list[int]
 
 
-def _sources(trace: Trace, needed: list[tf.Operation], trainable: set[int]) -> list[Source]:
+def open_scopes() -> Scopes:
+    overrides = private_tape.gradient_overrides(tf.compat.v1.get_default_graph())
+    return Scopes(overrides, tf.compat.v1.get_variable_scope(), dict(private_tape.variable_scope_counts()))
+
+
+def note(region: Region, scopes: Scopes) -> FirstCall:
+    trace = region.trace
+    outline = Outline(trace, region.results)
+    read = {id(tensor) for tensor in trace.inputs(trace.ancestors(region.results))}
+    sources = _sources(region)
+    linked = [n for n, source in enumerate(sources) if source.is_differentiable and id(source.aliases[0]) in read]
+    return FirstCall(region, scopes, outline, sources, linked)
+
+
+def _sources(region: Region) -> list[Source]:
     """Everything that the call reads. A second call may need more than the results do, to update a variable."""
-    sources = []
-    is_needed = set(needed)
+    trace, sources = region.trace, []
+    needed = set(trace.ancestors(region.results, control=True))
     for tensor in trace.inputs(trace.ops):
-        aliases = trace.aliases(tensor)
+        names = aliases(tensor)
         if tensor.dtype != tf.resource:
-            sources.append(Source(tensor, aliases, is_trained=not _is_data(aliases[-1])))
+            sources.append(Source(tensor, names, is_trained=not _is_data(names[-1])))
             continue
-        is_trained = any(id(alias) in trainable for alias in aliases)
-        readers = sorted((op for op in tensor.consumers() if op in trace.ops), key=private_tape.serial)
-        spec = private_tape.variable_spec(tensor)
-        if spec is not None and writers(tensor, trace.ops.__contains__):
-            before = _value_before(tensor, spec, readers)
-            sources.append(Source(tensor, aliases, before=before, is_trained=is_trained))
-            continue
-        # A read shares the variable's buffer and is safe from later updates, so the second call can use it too.
-        reads = [op for op in readers if op.type == "ReadVariableOp" and trace.is_unconditional(op)]
-        if reads:
-            read = next((op for op in reads if op in is_needed), reads[0])
-            sources.append(Source(read.outputs[0], aliases, is_value=True, is_trained=is_trained))
-        if len(reads) < len(readers):
-            sources.append(Source(tensor, aliases, is_trained=is_trained))
+        is_trained = any(id(alias) in region.trained for alias in names)
+        users = sorted({op for op in tensor.consumers() if op in trace.ops}, key=private_tape.serial)
+        if private_tape.variable_spec(tensor) is None:
+            sources.append(Source(tensor, names, is_trained=is_trained))
+        elif all(op.type == "ReadVariableOp" and trace.is_unconditional(op) for op in users):
+            # A read shares the variable's buffer and is safe from later updates, so the second call can use it too.
+            read = next((op for op in users if op in needed), users[0])
+            sources.append(Source(read.outputs[0], names, is_value=True, is_trained=is_trained))
+        else:
+            sources.append(Source(tensor, names, before=_value_before(region, tensor, users), is_trained=is_trained))
     return sources
 
 
@@ -131,15 +96,20 @@ def _is_data(tensor: tf.Tensor) -> bool:
     return tensor.op.type in ("Const", "Placeholder") and not tensor.graph.building_function
 
 
-def _value_before(handle: tf.Tensor, spec: tf.TensorSpec, users: list[tf.Operation]) -> tf.Tensor:
+def _value_before(region: Region, handle: tf.Tensor, users: list[tf.Operation]) -> tf.Tensor:
     """Read a variable ahead of ``users``, which already exist.
 
-    A tf.function orders the ops on a handle as they were made, which would put this read last. So ``users`` move to
-    an alias that it does not see through, between two ops that it takes for writes.
+    A tf.function orders the ops on a handle as they were made, which would put this read last. So if some write to it,
+    ``users`` move to an alias that it does not see through, between two ops that it takes for writes.
     """
+    known = [region.call.unchanging[id(alias)] for alias in aliases(handle) if id(alias) in region.call.unchanging]
+    if known:
+        return known[0]
+    before = variables.read(handle)
+    if not variables.writers(handle, region.trace.ops.__contains__):
+        return before
     with private_tape.stop_recording():
-        before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype, name="before")
-        with tf.control_dependencies([before]), beside(handle):
+        with tf.control_dependencies([before]), variables.beside(handle):
             (alias,) = tf.identity_n([handle], name="begin_update")
         private_tape.copy_handle_data(handle, alias)
         for op, slot in walk.places_of(handle):
@@ -149,15 +119,3 @@ def _value_before(handle: tf.Tensor, spec: tf.TensorSpec, users: list[tf.Operati
             with tf.control_dependencies(users):
                 tf.identity_n([handle], name="end_update")
     return before
-
-
-def _hold_back_draws(call: Call, trace: Trace, needed: list[tf.Operation], seeds: list[tf.Operation]) -> None:
-    """A draw needs only its seed, so the masks of every layer would be drawn, and held, ahead of the forward pass."""
-    read = {id(alias) for tensor in trace.inputs(needed) for alias in trace.aliases(tensor)}
-    arguments = [tensor for tensor in tensors_in(call.arguments) if id(tensor) in read and tensor.dtype.is_floating]
-    held = [op for op in needed if effects.is_draw(op.type) and trace.is_unconditional(op)]
-    held += [op for op in seeds if op.outputs[0].consumers()]
-    if held:
-        arrived = gates.signals(arguments)
-        for op in held:
-            private.add_controls(op, arrived)

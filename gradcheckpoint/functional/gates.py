@@ -1,16 +1,90 @@
-"""Ordering: without it TensorFlow merges the second call with the first, or runs it at once, and saves nothing."""
+"""Ordering: without it TensorFlow merges a copy with its original, or runs it at once, and saves nothing."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from gradcheckpoint.edit.synthetic import fence
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.graph import pins, private, private_backward, private_tape
+
+
+class Gate:
+    """Opens when the gradients of a region's results are there. For XLA it is made of data, not of control edges."""
+
+    def __init__(self, upstream: Sequence[Any], is_compiled: bool) -> None:
+        self.is_compiled = is_compiled
+        with tf.name_scope("recompute"):
+            arrived = [None if gradient is None else fenced(gradient) for gradient in upstream]
+            self._arrived = [gradient for gradient in arrived if gradient is not None]
+            self.ready = signals(self._arrived)
+            self.passed = [None if gradient is None else after([], gradient) for gradient in arrived]
+            with private_tape.stop_recording():
+                self._never = tf.identity(never(self._arrived)) if is_compiled else None
+        self.device = self.ready[0].device
+
+    def hold(self, op_type: str, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], bool]:
+        """Return the inputs for an op of this type that is to wait for the gate, and whether any of them does."""
+        held = []
+        for slot, tensor in enumerate(inputs):
+            if self._never is not None:
+                is_seed = pins.is_seeded(op_type) and slot == int(op_type != "StatelessRandomGetKeyCounter")
+                can_wait = is_seed or can_wait_for_data(tensor)
+                held.append(unless(self._never, tensor) if can_wait else tensor)
+            else:
+                can_wait = tensor.dtype.is_floating and tensor.op.type != "Const"
+                held.append(after(self.ready, tensor) if can_wait else tensor)
+        return held, any(new is not old for new, old in zip(held, inputs))
+
+    def wait_for(self, values: Sequence[tf.Tensor], may_be_dead: bool) -> None:
+        """Keep the gate shut until ``values`` are there too. They must not depend on it."""
+        if not values:
+            return
+        with private_tape.stop_recording():
+            if self._never is not None:
+                private.set_input(self._never.op, 0, tf.logical_or(self._never.op.inputs[0], never(values)))
+            else:
+                hold(self.ready, _arrival(values, may_be_dead))
+
+    def pass_on_after(self, ops: Sequence[tf.Operation], may_be_dead: bool) -> None:
+        """Let the gradients go on to the region's results only when ``ops`` have run."""
+        if ops:
+            passed = (_dense_part(gradient).op for gradient in self.passed if gradient is not None)
+            hold(passed, _arrival([op.outputs[0] for op in ops], may_be_dead))
+
+
+def together(gradients: Sequence[Any], values: Sequence[tf.Tensor], gate: Gate, may_be_dead: bool) -> list[Any]:
+    """Return the gradients that a function gives, once ``values`` are there."""
+    graph = tf.compat.v1.get_default_graph()
+    if not values or (gate.is_compiled and private_backward.is_loop_gradient(graph)):  # XLA ends each iteration.
+        return list(gradients)
+    with private_tape.stop_recording():
+        wait = never(values) if gate.is_compiled else _arrival(values, may_be_dead)
+    waiting = functools.partial(unless if gate.is_compiled else after, wait)
+    return [g if g is None or not g.dtype.is_floating or not can_wait_for_data(g) else waiting(g) for g in gradients]
+
+
+def through_inputs(inputs: Sequence[tf.Tensor], until: Sequence[tf.Operation]) -> list[tf.Tensor]:
+    """Return inputs that make a functional loop wait. A session refuses one with control inputs and a gradient."""
+    return [x if x.dtype == tf.resource or private_tape.is_reference(x) else after(until, x) for x in inputs]
+
+
+def hold(ops: Iterable[tf.Operation], until: Sequence[tf.Operation]) -> None:
+    for op in ops:
+        private.add_controls(op, until)
+
+
+def _arrival(values: Sequence[tf.Tensor], may_be_dead: bool) -> list[tf.Operation]:
+    """Return ops that run once ``values`` are there, or are known to lie in a branch that is not taken."""
+    arrived = signals([fenced(value) for value in values])
+    if not may_be_dead:
+        return arrived
+    with tf.control_dependencies(arrived):
+        return [tf.raw_ops.ControlTrigger()]
 
 
 def fenced(value: Any) -> Any:

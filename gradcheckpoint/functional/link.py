@@ -17,10 +17,11 @@ from gradcheckpoint.graph import private_tape
 # Takes a gradient or None for each result, and which sources a tape watches (None when tf.gradients is asking).
 # Gives a gradient or None for each source.
 Backward = Callable[[list[Any], Optional[list[bool]]], Sequence[Any]]
+_MARK = "_gradcheckpoint_is_link"
 
 
 def link(results: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: Backward) -> list[tf.Tensor]:
-    """Aliases of ``results`` whose gradients go to ``sources`` through ``backward``, and not to ``results``.
+    """Return aliases of ``results`` whose gradients go through ``backward`` to ``sources``, which may include them.
 
     A graph that is saved and loaded again loses the link, and has the plain gradients of ``results``.
     """
@@ -48,26 +49,47 @@ def link(results: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: B
     return [_link([result], [result], noting(index))[0] for index, result in enumerate(joined)]
 
 
+def is_link(op: tf.Operation) -> bool:
+    """Return whether ``link`` made this op. Each of its outputs is the input with the same number."""
+    return hasattr(op, _MARK)
+
+
 def _link(results: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: Backward) -> list[tf.Tensor]:
-    count = len(results)
     with private_tape.stop_recording():
-        if tf.executing_eagerly():
-            aliases = [tf.identity(result) for result in results]
-        else:
-            op = tf.identity_n([*results, *sources], name="checkpoint")[0].op
-            aliases = list(op.outputs[:count])
-            private_tape.mark_read_only(op)
-            private_tape.set_gradient(op, lambda _, *grads: [*[None] * count, *backward(list(grads[:count]), None)])
-            # The aliases of the sources get zero gradients. Switch/Merge loops need a handle's type for that, while in
-            # a functional loop a handle with a type is an error.
-            for tensor, alias in zip(op.inputs, aliases if op.graph.building_function else op.outputs):
-                private_tape.copy_handle_data(tensor, alias)
-                alias.set_shape(tensor.shape)
+        aliases = [tf.identity(x) for x in results] if tf.executing_eagerly() else _in_graph(results, sources, backward)
     watched = [private_tape.is_watched(source) for source in sources]
+    is_alias = [id(source) for source in sources] == [id(result) for result in results] and not tf.executing_eagerly()
     private_tape.record_operation(
-        "Checkpoint", aliases, list(sources), lambda *grads: list(backward(list(grads), watched)), _refuse_forward_mode
+        "Checkpoint",
+        aliases,
+        list(sources),
+        lambda *gradients: list(backward(list(gradients), watched)),
+        (lambda *tangents: list(tangents)) if is_alias else _refuse_forward_mode,
     )
     return aliases
+
+
+def _in_graph(results: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: Backward) -> list[tf.Tensor]:
+    count = len(results)
+    slots = {id(result): slot for slot, result in enumerate(results)}
+    inputs = [*results, *(source for source in sources if id(source) not in slots)]
+    others = iter(range(count, len(inputs)))
+    places = [slots[id(source)] if id(source) in slots else next(others) for source in sources]
+
+    def gradient(op: tf.Operation, *upstream: Any) -> list[Any]:
+        found = dict(zip(places, backward(list(upstream[:count]), None)))
+        return [found.get(slot) for slot in range(len(upstream))]
+
+    op = tf.identity_n(inputs, name="checkpoint")[0].op
+    setattr(op, _MARK, True)
+    private_tape.mark_read_only(op)
+    private_tape.set_gradient(op, gradient)
+    # The aliases of the sources get zero gradients. Switch/Merge loops need a handle's type for that, while in a
+    # functional loop a handle with a type is an error.
+    for tensor, alias in zip(op.inputs, op.outputs[:count] if op.graph.building_function else op.outputs):
+        private_tape.copy_handle_data(tensor, alias)
+        alias.set_shape(tensor.shape)
+    return list(op.outputs[:count])
 
 
 def _refuse_forward_mode(*tangents: Any) -> Any:

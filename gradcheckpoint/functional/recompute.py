@@ -10,10 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.functional import context, eager, second_call
+from gradcheckpoint.functional import backward, context, eager, first_call, region, second_call
 from gradcheckpoint.functional.call import Call, map_leaves, substitute
 from gradcheckpoint.functional.draws import derived_seed, fresh_seed
-from gradcheckpoint.functional.first_call import trace_first
 from gradcheckpoint.functional.link import link
 from gradcheckpoint.graph import hooks, private_tape
 
@@ -23,10 +22,11 @@ _NESTED = 1 << 30
 
 @private_tape.hide_from_autograph
 def recompute_grad(f: Callable[..., Any], seed: Any = None) -> Callable[..., Any]:
-    """Wrap ``f`` so that the backward pass calls it again in place of keeping its intermediate tensors.
+    """Wrap ``f`` so that the backward pass computes its intermediate tensors again in place of keeping them.
 
-    The result has the values and gradients of ``f``, under ``tf.gradients`` and under a ``GradientTape``. What cannot
-    be repeated faithfully raises ``GradientError`` when the gradient is taken.
+    The result has the values and gradients of ``f``, under ``tf.gradients`` and under a ``GradientTape``. In a graph,
+    ``f`` is called once and its ops are copied. In eager mode it is called again, and ``GradientError`` is raised if it
+    then does something else.
 
     Args:
         f: A function of any arguments that returns a nested structure. It may close over tensors and variables, and
@@ -49,29 +49,29 @@ def recompute_grad(f: Callable[..., Any], seed: Any = None) -> Callable[..., Any
 
 
 def run(call: Call, seed: Any = None) -> Any:
-    """Make ``call`` now, and again for its gradient."""
+    """Make ``call`` now, and have its gradient recompute what it needs."""
     seed = _next_seed() if seed is None else tf.cast(seed, tf.int32)
     hooks.check_own_gradients()
+    hooks.check_backward_passes()
+    backward.install()
     if tf.executing_eagerly():
         hooks.check_eager_watching()
         return eager.run(call, seed)
 
     hooks.check_scopes()
     hooks.check_edits()
-    result, first = trace_first(call, seed)
-    linked = first.linked
-    if not linked:
+    scopes = first_call.open_scopes()
+    result, traced = region.trace_call(call, seed)
+    results = traced.results
+    if not results:
         return result
-
-    for number in linked:
-        private_tape.record_captures(first.sources[number].aliases)
-
-    def backward(upstream: list[Any], watched: list[bool] | None) -> list[Any]:
-        wanted = [number for index, number in enumerate(linked) if watched is None or watched[index]]
-        found = second_call.gradients(first, upstream, wanted, by_tape=watched is not None)
-        return [found.get(number) for number in linked]
-
-    return substitute(result, first.results, link(first.results, [first.sources[n].tensor for n in linked], backward))
+    if traced.was_asked or call.needs_second_call:
+        ends = second_call.link_results(first_call.note(traced, scopes))
+    else:
+        ends = link(results, results, lambda upstream, watched: backward.open_region(traced, upstream))
+    traced.trace.ends = ends
+    traced.trace.collect()
+    return substitute(result, results, ends)
 
 
 def _next_seed() -> tf.Tensor:

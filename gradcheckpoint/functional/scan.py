@@ -11,8 +11,8 @@ gradient of a Switch/Merge loop cannot carry a tensor list.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,9 +20,9 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.functional import context, effects, recompute
+from gradcheckpoint.functional import recompute, variables
 from gradcheckpoint.functional.call import Call
-from gradcheckpoint.functional.draws import Draws, derived_seed, fresh_seed
+from gradcheckpoint.functional.traced_step import TracedStep
 from gradcheckpoint.functional.windows import Windows, new_list, stack
 from gradcheckpoint.graph import private_tape
 
@@ -34,7 +34,7 @@ def scan(step: Step, init: Any, xs: Any, *, segment: int | None = None) -> tuple
     """Run ``carry, y = step(carry, x)`` for each ``x`` along the first axis of ``xs``, in little memory.
 
     Args:
-        step: Traced, not run step by step. It may close over tensors and variables, and use dropout.
+        step: Traced once, not run step by step. It may close over tensors and variables, and use dropout.
         init: The first carry, a nested structure of tensors. Every later one has its structure, dtypes and shapes.
         xs: A nested structure of tensors of one length, which need not be known until run time.
         segment: How many steps are recomputed at a time. By default, the square root of the length.
@@ -55,19 +55,17 @@ def scan(step: Step, init: Any, xs: Any, *, segment: int | None = None) -> tuple
     else:
         step = private_tape.with_callers_autograph(step)
 
-    def new_seed() -> tf.Tensor:
-        # Each eager call is traced anew, and under a global seed a new trace would draw the same number.
-        with tf.init_scope() if is_eager else contextlib.nullcontext():
-            return fresh_seed()
-
-    def loop(carry: list[tf.Tensor], sequences: list[tf.Tensor]) -> tuple[Any, Any]:
+    def prepare(carry: list[tf.Tensor], sequences: list[tf.Tensor]) -> Any:
         with tf.name_scope("scan"):
-            return _scan(_FlatStep(step, name, init, xs), carry, sequences, new_seed, segment)
+            traced = TracedStep(_FlatStep(step, name, init, xs), carry, sequences, is_eager)
+            loop = functools.partial(_scan, traced, segment)
+            if private_tape.enclosing_loop(tf.compat.v1.get_default_graph()) is None:
+                last, ys = loop(carry, sequences)
+            else:  # The gradient of a Switch/Merge loop cannot stack the tensor lists of ours, so it makes them anew.
+                last, ys = recompute.run(Call(loop, name, ((carry, sequences), {}), needs_second_call=True))
+        return _pack(init, last), _pack(traced.y_layout, ys)
 
-    if private_tape.enclosing_loop(tf.compat.v1.get_default_graph()) is not None:
-        # The gradient of a Switch/Merge loop cannot stack the tensor lists of ours, so it makes them anew.
-        return recompute.run(Call(loop, name, ((carry, sequences), {})))
-    return (tf.function(loop, autograph=False) if is_eager else loop)(carry, sequences)
+    return (tf.function(prepare, autograph=False) if is_eager else prepare)(carry, sequences)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +77,10 @@ class _FlatStep:
     init: Any
     xs: Any
 
-    def __call__(self, carry: Sequence[tf.Tensor], x: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Any]:
+    def __call__(
+        self, carry: Sequence[tf.Tensor], x: Sequence[tf.Tensor]
+    ) -> tuple[list[tf.Tensor], list[tf.Tensor], Any]:
+        """Return the next carry, the tensors of ``y``, and ``y`` itself."""
         result = self.step(_pack(self.init, carry), _pack(self.xs, x))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise ConfigError(f"{self.name} must return a pair (carry, y), with None for no y, not {result!r}.")
@@ -96,72 +97,58 @@ class _FlatStep:
                     f"{self.name} turned a carry of {before.dtype.name} {before.shape} into one of "
                     f"{after.dtype.name} {after.shape}. Give init the dtype and shape that the step returns."
                 )
-        return [_with_shape(after, before.shape) for before, after in zip(carry, new)], result[1]
-
-    def probe(self, carry: Sequence[tf.Tensor], sequences: Sequence[tf.Tensor]) -> tuple[Any, bool]:
-        """The ``TensorSpec`` of each ``y``, and whether the step may need a seed, from a trace that never runs.
-
-        It also makes the step's variables.
-        """
-        with private_tape.FuncGraph("probe").as_default() as graph:
-            seed = tf.compat.v1.placeholder(tf.int32, [])
-            with context.entered(seed, False):
-                _, y = self(
-                    [tf.compat.v1.placeholder(value.dtype, value.shape) for value in carry],
-                    [tf.compat.v1.placeholder(value.dtype, value.shape[1:]) for value in sequences],
-                )
-            may_draw = any(effects.is_draw(op.type) or op.type in ("If", "Case") for op in graph.get_operations())
-            specs = [tf.TensorSpec(value.shape, value.dtype) for value in _tensors(y)]
-            return _pack(y, specs), may_draw or bool(seed.consumers())
+        return [_with_shape(after, before.shape) for before, after in zip(carry, new)], _tensors(result[1]), result[1]
 
 
 def _scan(
-    step: _FlatStep,
-    carry: list[tf.Tensor],
-    sequences: list[tf.Tensor],
-    new_seed: Callable[[], tf.Tensor],
-    segment: int | None,
-) -> tuple[Any, Any]:
-    y_structure, needs_seed = step.probe(carry, sequences)
-    seed = new_seed() if needs_seed else tf.constant(0)  # A recomputed function around this one may refuse a draw.
-    y_specs = [spec for spec in tf.nest.flatten(y_structure) if spec is not None]
+    step: TracedStep, segment: int | None, carry: list[tf.Tensor], sequences: list[tf.Tensor]
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    y_specs = step.y_specs
     windows = Windows.over(sequences, segment)
     x_specs = [tf.TensorSpec(value.shape[1:], value.dtype) for value in sequences]
     x_lists = [windows.split(value) for value in sequences]
+    unchanging = {id(handle): variables.read(handle) for handle in step.read_only}
 
-    def run_segment(carry: list[tf.Tensor], xs: list[tf.Tensor], number: tf.Tensor, seed: tf.Tensor) -> Any:
+    def run_segment(carry: list[tf.Tensor], xs: list[tf.Tensor], number: tf.Tensor) -> Any:
         rows = [tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.shape(x)[1:]) for x in xs]
         start, steps = windows.start(number), windows.steps(number)
+        run_step = step.for_this_call()
 
         def one_step(index: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
-            own_seed = derived_seed(seed, start + index) if needs_seed else seed
-            with Draws(seed, start + index).swapping(), context.entered(own_seed, False):
-                carry, y = step(carry, [_item(row, index, spec) for row, spec in zip(rows, x_specs)])
-            return index + 1, carry, _set_items(ys, index, _tensors(y))
+            carry, y = run_step(start + index, carry, [_item(row, index, spec) for row, spec in zip(rows, x_specs)])
+            return index + 1, carry, _set_items(ys, index, y)
 
         ys = [new_list(spec, windows.size) for spec in y_specs]
-        _, carry, ys = _loop(one_step, steps, windows.size, carry, ys, at_once=10)
+        _, carry, ys = _loop(one_step, steps, windows.size, carry, ys, at_once=10 if step.may_overlap else 1)
         return carry, [stack(y, spec, windows.size) for y, spec in zip(ys, y_specs)]
 
     def one_segment(number: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.Tensor]) -> Any:
         xs = [_item(x, number, windows.spec(spec)) for x, spec in zip(x_lists, x_specs)]
-        carry, y = recompute.run(Call(run_segment, step.name, ((carry, xs, number, seed), {}), waits=False), seed)
+        call = Call(_as_call(run_segment), step.name, ((carry, xs, number), {}), is_alone=True, unchanging=unchanging)
+        carry, y = recompute.run(call, 0)
         return number + 1, carry, _set_items(ys, number, y)
 
     ys = [new_list(windows.spec(spec), windows.count) for spec in y_specs]
-    _, carry, ys = _loop(one_segment, windows.count, windows.count, carry, ys, at_once=1)
-    return _pack(step.init, carry), _pack(y_structure, [windows.join(y, spec) for y, spec in zip(ys, y_specs)])
+    with tf.control_dependencies(list(unchanging.values())):
+        start = tf.constant(0)
+    _, carry, ys = _loop(one_segment, windows.count, windows.count, carry, ys, at_once=1, start=start)
+    return carry, [windows.join(y, spec) for y, spec in zip(ys, y_specs)]
+
+
+def _as_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After ``tf.saved_model.load``, a loop that lies directly in another gives its variables a gradient of zero."""
+    return lambda *arguments: tf.function(lambda: function(*arguments), autograph=False)()
 
 
 def _loop(
-    body: Callable[..., Any], count: Any, bound: Any, carry: list[tf.Tensor], ys: list[tf.Tensor], *, at_once: int
+    body: Callable[..., Any], count: Any, bound: Any, carry: Any, ys: Any, *, at_once: int, start: Any = 0
 ) -> Any:
     # XLA sizes the stacks of a loop's gradient by its bound. Elsewhere a bound is only more work for each step.
     is_compiled = private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
     return private_tape.functional_while_loop(
         lambda index, *_: index < count,
         body,
-        [tf.constant(0), carry, ys],
+        [tf.convert_to_tensor(start), carry, ys],
         parallel_iterations=at_once,
         maximum_iterations=bound if is_compiled else None,
     )

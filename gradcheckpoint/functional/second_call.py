@@ -1,4 +1,4 @@
-"""The backward half of ``recompute_grad`` in a graph: trace the function again, behind a gate, and differentiate it.
+"""The gradient of a function that reads ``is_recomputing``: trace it again, behind a gate, and differentiate that.
 
 The second trace reads the same Python objects as the first. Its ops are then moved to *leaves*, one for each source:
 the source held back until the upstream gradient is there. That gates closed-over tensors and variables as well as
@@ -7,27 +7,82 @@ arguments, and a gradient with respect to a leaf counts only the paths through t
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.functional import checks, context, gates, updates
+from gradcheckpoint.errors import CheckpointWarning
+from gradcheckpoint.functional import backward, context, effects, gates, variables
 from gradcheckpoint.functional.call import tensors_in
+from gradcheckpoint.functional.comparison import Outline
 from gradcheckpoint.functional.draws import Draws
 from gradcheckpoint.functional.first_call import FirstCall, Source
-from gradcheckpoint.functional.trace import Trace
-from gradcheckpoint.graph import pins, private, private_tape
+from gradcheckpoint.functional.link import link
+from gradcheckpoint.functional.region import USES_A_TABLE
+from gradcheckpoint.functional.trace import Trace, aliases
+from gradcheckpoint.graph import marks, pins, private, private_tape
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
 
 
-def gradients(first: FirstCall, upstream: list[Any], wanted: list[int], *, by_tape: bool) -> dict[int, Any]:
+def link_results(first: FirstCall) -> list[tf.Tensor]:
+    """Return aliases of the results, whose gradients are those of a second call."""
+    region, linked = first.region, first.linked
+    count = len(region.results)
+    for number in linked:
+        private_tape.record_captures(first.sources[number].aliases)
+
+    def gradients(upstream: list[Any], watched: list[bool] | None) -> list[Any]:
+        cause = None if region.call.needs_second_call else _why_not_again(first)
+        if cause is not None:
+            message = f"{region.call.name} is not called again with is_recomputing=True, as {cause}. Its ops are copied"
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+            return [*backward.open_region(region, upstream), *[None] * len(linked)]
+        wanted = [number for index, number in enumerate(linked) if watched is None or watched[count + index]]
+        found = _gradients(first, upstream, wanted, by_tape=watched is not None)
+        return [*[None] * count, *(found.get(number) for number in linked)]
+
+    # A result that is a variable's value is a source too, and needs a place of its own among the link's inputs.
+    sources = [first.sources[number].tensor for number in linked]
+    sources = [tf.identity(x) if any(x is result for result in region.results) else x for x in sources]
+    befores = [s.before for s in first.sources if s.before is not None and s.before.graph is region.trace.graph]
+    with tf.control_dependencies(befores):
+        return link(region.results, [*region.results, *sources], gradients)
+
+
+def _why_not_again(first: FirstCall) -> str | None:
+    """Return why a second call could give other values than the first, if it could."""
+    region, trace = first.region, first.region.trace
+    if region.stopped_a_tape:
+        return "it stops a tape"
+    for op in trace.ancestors(region.results):
+        if op.type.startswith("LookupTable") or region.causes.get(op) == USES_A_TABLE:
+            return f"{marks.describe(op)} reads a table, which may change"
+        stateful = effects.unrepeatable(op)
+        is_seed = any(op is seed.op for seeds in region.draw_seeds.values() for seed in seeds)
+        if stateful is not None and effects.is_draw(stateful) and not is_seed:
+            return f"{marks.describe(op)} would draw other numbers"
+    is_compiled = region.is_compiled or private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
+    for source in first.sources:
+        if source.before is not None and not variables.Scratch(is_compiled).is_possible:
+            return "it uses a variable under jit_compile, and the gradient is taken outside the compiled function"
+        handle = source.aliases[0]
+        variable = handle if source.is_value or source.before is not None else variables.reference_behind(handle)
+        may_race = not private_tape.orders_side_effects(trace.graph) and not region.call.is_alone
+        if may_race and variable is not None and backward.request().writers(variable):
+            return "it uses a variable that the forward pass updates, in an order that is not fixed"
+    return None
+
+
+def _gradients(first: FirstCall, upstream: list[Any], wanted: list[int], *, by_tape: bool) -> dict[int, Any]:
     """The gradients of the sources numbered in ``wanted``, given those of the results."""
-    graph = tf.compat.v1.get_default_graph()
+    graph, device = tf.compat.v1.get_default_graph(), first.region.seed.device
     # tf.gradients would put every op on the device of the results, though the function may use several.
-    with tf.name_scope("recompute"), graph.colocate_with(None, ignore_existing=True), tf.device(first.seed.device):
+    with tf.name_scope("recompute"), graph.colocate_with(None, ignore_existing=True), tf.device(device):
         second = _SecondCall(first, upstream)
         with private_tape.reachable(graph, [source.tensor for source in first.sources]):
             return second.gradients(wanted, by_tape)
@@ -35,7 +90,7 @@ def gradients(first: FirstCall, upstream: list[Any], wanted: list[int], *, by_ta
 
 class _SecondCall:
     def __init__(self, first: FirstCall, upstream: list[Any]) -> None:
-        self._first = first
+        self._first, self._region = first, first.region
         self._used = [index for index, gradient in enumerate(upstream) if gradient is not None]
         self._upstream = [gates.fenced(upstream[index]) for index in self._used]
         self._gate = gates.signals(self._upstream)
@@ -46,37 +101,38 @@ class _SecondCall:
             for number, source in enumerate(first.sources)
             for alias in [*source.aliases, self._local[number]]
         }
-        self._is_compiled = first.is_compiled or private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
-        self._scratch = updates.Scratch(first.call, self._is_compiled)
+        graph = tf.compat.v1.get_default_graph()
+        self._is_compiled = first.region.is_compiled or private_tape.compiles_with_xla(graph)
+        self._never = gates.never(self._upstream) if self._is_compiled else None
+        self._scratch = variables.Scratch(self._is_compiled)
         self._leaves = self._make_leaves()
+        self._seeds = {
+            op_type: collections.deque(self._held(seed, True) for seed in seeds)
+            for op_type, seeds in first.region.draw_seeds.items()
+        }
         self._trace = Trace()
 
     def gradients(self, wanted: list[int], by_tape: bool) -> dict[int, Any]:
-        first, trace = self._first, self._trace
+        first, region, trace = self._first, self._region, self._trace
         # A tape and tf.gradients do not see all of each other's work on control flow, so use the one that is asking.
         tape = tf.GradientTape(watch_accessed_variables=False)
         watched = {number: _origin(first.sources[number]) for number in wanted} if by_tape else {}
-        draws = Draws(first.draw_seed)
         with tape if by_tape else contextlib.nullcontext():
             for number, tensor in watched.items():
                 tape.watch(tensor)
                 private_tape.record_captures(first.sources[number].aliases)
-            with self._as_first_time(), context.entered(first.seed, True) as inside, draws.swapping():
-                tensors = tensors_in(first.call.run())
+            with self._as_first_time(), context.entered(region.seed, True), Draws(self._next_seed).swapping():
+                with trace.following(), variables.taking_snapshots(trace, {}):
+                    tensors = tensors_in(region.call.run())
         trace.collect()
-        if len(tensors) <= first.positions[-1]:
-            raise first.call.mismatch("it returned fewer tensors")
-        results = [tensors[position] for position in first.positions]
-
-        checks.check_effects(first, trace, results)
-        if +draws.counts != first.draw_counts:
-            raise first.call.mismatch("it made other random ops; an initializer must be a function, not a tensor")
-        if not context.was_asked(inside):
-            checks.check_same(first, trace, results, self._number)
+        if len(tensors) <= region.positions[-1]:
+            raise region.call.mismatch("it returned fewer tensors")
+        results = [tensors[position] for position in region.positions]
+        self._check(results)
         self._gate_roots()
         self._move_to_leaves()
-        if first.is_ordered:
-            updates.order(trace)
+        if private_tape.orders_side_effects(region.trace.graph):
+            variables.order(list(trace.ops))
 
         # A result that is a variable's value, as it stands, has no reader to move.
         results = [results[index] if by_tape else self._leaf_or_self(results[index]) for index in self._used]
@@ -97,6 +153,34 @@ class _SecondCall:
         private_tape.adopt_outer_captures(trace.graph)
         return self._together({number: gradient for number, gradient in found.items() if gradient is not None})
 
+    def _next_seed(self, draw: tf.Operation, is_given: bool) -> tf.Tensor | None:
+        return self._seeds[draw.type].popleft() if self._seeds.get(draw.type) and not is_given else None
+
+    def _check(self, results: list[tf.Tensor]) -> None:
+        """Raise if the second trace would repeat a side effect, and warn if it computes something else."""
+        call, trace = self._region.call, self._trace
+        needed = set(trace.ancestors(results, control=True))
+        for op in trace.ops:
+            # A session runs only what the results need. A function runs its side effects anyway.
+            if op in needed or (trace.graph.building_function and not effects.is_draw(op.type)):
+                stateful = effects.unrepeatable(op)
+                if stateful is not None:
+                    raise effects.refusal(call, stateful, f"in {marks.describe(op)}")
+        if any(self._seeds.values()):
+            raise call.mismatch("it made fewer random ops")
+        if self._region.was_asked:
+            first = self._first
+            theirs = {id(local): source.aliases[0] for local, source in zip(self._local, first.sources)}
+            outline = Outline(trace, results, first.outline, lambda tensor: theirs.get(id(tensor), tensor))
+            difference = outline.expressions.difference(first.outline.numbers, outline.numbers)
+            if difference is not None:
+                call.warn_of(difference)
+
+    def _held(self, value: tf.Tensor, is_no_shape: bool) -> tf.Tensor:
+        if self._never is not None and (is_no_shape or gates.can_wait_for_data(value)):
+            value = gates.unless(self._never, value)
+        return gates.after(self._gate, value)
+
     @staticmethod
     def _stand_in(tensor: tf.Tensor) -> tf.Tensor:
         op = tf.identity(tensor).op
@@ -104,27 +188,14 @@ class _SecondCall:
         return op.inputs[0]
 
     def _make_leaves(self) -> list[tf.Tensor]:
-        first = self._first
-        values = [
-            local if source.before is None else source.before for source, local in zip(first.sources, self._local)
-        ]
-        if self._is_compiled:
-            never = gates.never(self._upstream)
-            values = [
-                gates.unless(never, value)
-                if gates.can_wait_for_data(value) or _is_random_state(first, source)
-                else value
-                for source, value in zip(first.sources, values)
-            ]
-
         leaves = []
-        for source, local, value in zip(first.sources, self._local, values):
+        for source, local in zip(self._first.sources, self._local):
             if private_tape.is_reference(local):  # Its readers need the reference itself.
                 leaves.append(local)
             elif source.before is None:
-                leaves.append(gates.after(self._gate, value))
+                leaves.append(self._held(local, source.is_value or source.tensor is self._region.seed))
             else:
-                leaves.append(self._scratch.variable(local, gates.after(self._gate, value)))
+                leaves.append(self._scratch.variable(local, self._held(source.before, True)))
         return leaves
 
     @contextlib.contextmanager
@@ -134,7 +205,7 @@ class _SecondCall:
         A TensorArray tells one call of ``tf.gradients`` from another by the last part of an op's name that starts with
         "gradients". So neither the second call nor its gradient may add such a part to the name of a backward op.
         """
-        first, graph = self._first, self._trace.graph
+        first, graph = self._first.scopes, self._trace.graph
         lengths = {key: len(graph.get_collection_ref(key)) for key in graph.get_all_collection_keys()}
         counts = private_tape.variable_scope_counts()
         counts_now = dict(counts)
@@ -144,7 +215,7 @@ class _SecondCall:
             ):
                 counts.clear()
                 counts.update(first.variable_scope_counts)
-                with tf.variable_creator_scope(first.call.forbid_variables):
+                with tf.variable_creator_scope(self._region.call.forbid_variables):
                     with graph.gradient_override_map(first.gradient_overrides):
                         with graph.name_scope(None), graph.name_scope("recompute"):
                             yield
@@ -165,7 +236,7 @@ class _SecondCall:
             tensor = tensor.op.inputs[0]
         elif (id(tensor), True) in self._numbers and tensor.dtype != tf.resource:
             return self._numbers[id(tensor), True]
-        keys = [(id(alias), is_value) for alias in trace.aliases(tensor)]
+        keys = [(id(alias), is_value) for alias in aliases(tensor)]
         return next((self._numbers[key] for key in keys if key in self._numbers), None)
 
     def _leaf_or_self(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -192,7 +263,7 @@ class _SecondCall:
         """Release the gradients together. Those of the weights would lag behind, and hold the recomputed tensors."""
         sources = self._first.sources
         awaited = [number for number in found if sources[number].is_trained]
-        if not self._first.call.waits or not awaited or len(found) == 1:
+        if self._region.call.is_alone or not awaited or len(found) == 1:
             return found
         if self._is_compiled:
             never = gates.never([found[number] for number in awaited])
@@ -205,10 +276,3 @@ class _SecondCall:
 def _origin(source: Source) -> tf.Tensor:
     """What a tape must watch. It records the call of a ``tf.function`` as reading this, and not its capture."""
     return private_tape.captures_in(source.aliases)[-1]
-
-
-def _is_random_state(first: FirstCall, source: Source) -> bool:
-    """Whether a source that may be a small integer tensor is sure to be no shape."""
-    return (
-        source.is_value or source.before is not None or source.tensor is first.seed or source.tensor is first.draw_seed
-    )

@@ -50,7 +50,7 @@ def differentiate(call: dict[str, Any]) -> Taken:
         return Taken(private.plain_gradients(**call), [], [], {})
     graph = losses[0].graph
     sources = [source for source in sources if hasattr(source, "op")]
-    _refuse_recomputed(losses, sources)
+    refuse_recomputed(losses, sources)
     _state.busy = True
     try:
         with graph.as_default():
@@ -111,15 +111,17 @@ def _is_update(op: tf.Operation) -> bool:
     return op.type.startswith(("Assign", "ResourceApply"))
 
 
-def _refuse_recomputed(losses: list[tf.Tensor], sources: list[tf.Tensor]) -> None:
+def refuse_recomputed(losses: list[tf.Tensor], sources: list[tf.Tensor]) -> None:
     """The path through a copy does not lead back to its original, so that gradient would lack a part."""
-    bypassed = {x.op.name: x for x in sources if x.graph is losses[0].graph and not x.graph.is_feedable(x)}
-    for op in walk.ancestors(loss.op for loss in losses) if bypassed else ():
+    roots = [loss.op for loss in losses if hasattr(loss, "op")]
+    graph = roots[0].graph if roots else None
+    bypassed = {x.op.name: x for x in sources if getattr(x, "graph", 0) is graph and not x.graph.is_feedable(x)}
+    for op in walk.ancestors(roots) if bypassed else ():
         original = marks.read(op, marks.COPY_OF)
         if original in bypassed:
             raise GradientError(
                 f"cannot take a gradient with respect to {marks.describe(bypassed[original].op)}: an earlier rewrite "
-                "recomputes it. List it in keep= there"
+                "or gradient recomputes it. List it in keep= there, or return it from the function under recompute_grad"
             )
 
 

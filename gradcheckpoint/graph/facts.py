@@ -114,3 +114,18 @@ OVERWRITES = frozenset(
 def kind_of(type_: str) -> Kind:
     """Return the kind of an op type."""
     return KINDS.get(type_, Kind.UNKNOWN)
+
+
+def jumps(type_: str, takes_float: bool, gives_float: bool) -> bool:
+    """Return whether a rounding error in a float input can change an op's result by more than rounding."""
+    return kind_of(type_) is Kind.STEP or (type_ == "Cast" and takes_float and not gives_float)
+
+
+def is_exact(kind: Kind, inputs_are_exact: bool) -> bool:
+    """Return whether a copy of an op gives its results bit for bit, whatever is fused with it."""
+    return kind is Kind.NOISE or (inputs_are_exact and kind in (Kind.ALIAS, Kind.ELEMENTWISE, Kind.STEP))
+
+
+def repeats_on(type_: str, device: str) -> bool:
+    """Return whether a pure op gives the same result each time on this device."""
+    return type_ not in UNORDERED or "CPU" in device

@@ -14,6 +14,7 @@ from gradcheckpoint.graph.view import Hidden
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 WHILES = frozenset({"While", "StatelessWhile"})
 INLINED = CALLS | {"If", "StatelessIf", "Case", "StatelessCase"}
+CALLERS = INLINED | WHILES
 _COMPILED = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate", "_noinline")
 
 

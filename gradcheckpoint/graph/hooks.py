@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import CheckpointWarning, unsupported_tensorflow
-from gradcheckpoint.graph import private, private_tape, private_trace
+from gradcheckpoint.graph import private, private_backward, private_eager, private_tape, private_trace
 
 v1 = tf.compat.v1
 NEWEST_TESTED = (2, 22)
@@ -155,13 +155,45 @@ def check_own_gradients() -> bool:
     return private.plain_gradients(y, x)[0] is stand_in and tape.gradient(z, x) is stand_in
 
 
+@_once("follow a backward pass as it is built")
+def check_backward_passes() -> bool:
+    x, stand_in = _scalar("x"), _scalar("stand_in")
+    thread, asked = threading.get_ident(), []
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.sin(x)
+
+    def follow(take: Callable[[], Any], *arguments: Any, by_tape: bool, **facts: Any) -> Any:
+        if threading.get_ident() == thread:
+            asked.append(by_tape)
+        return take()
+
+    def swap(make: Callable[..., tf.Operation], op_type: str, inputs: list[tf.Tensor]) -> tf.Operation:
+        return make([stand_in if tensor is x else tensor for tensor in inputs])
+
+    with private_backward.wrapping_gradients(follow), private_backward.making_ops(x.graph, swap):
+        private.plain_gradients(y, x)
+        tape.gradient(y, x)
+    return asked == [False, True] and [op.type for op in stand_in.consumers()] == ["Cos", "Cos"]
+
+
 @_once("see the ops and the variables that eager code uses")
 def check_eager_watching() -> bool:
-    types: list[str] = []
-    handles: list[tf.Tensor] = []
+    seen: list[str] = []
+
+    def run_op(run: private_eager.Run, op_type: str, inputs: list[tf.Tensor], attributes: Any) -> list[tf.Tensor]:
+        seen.append(op_type)
+        return run(inputs)
+
+    def call(proceed: Callable[[Any], Any], function: Any, inputs: list[tf.Tensor]) -> Any:
+        seen.append("call")
+        return proceed(function)
+
     with private_tape.eager_mode(), tf.device("CPU:0"):
         x, variable = tf.constant(1.0), tf.Variable(1.0)
-        with private_tape.op_callback(lambda type_, *_, **__: types.append(tf.compat.as_str(type_))):
-            with private_tape.noting_handles(handles.append):
+        with private_eager.running_ops(run_op), private_eager.calling_functions(call):
+            with private_eager.noting_custom_gradients(lambda *_: seen.append("custom")):
                 tf.raw_ops.Mul(x=x, y=variable)
-    return "Mul" in types and any(handle is variable.handle for handle in handles)
+                tf.function(tf.sin, autograph=False)(x)
+                tf.custom_gradient(lambda x: (x, lambda upstream: upstream))(x)
+    return {"ReadVariableOp", "Mul", "call", "custom"} <= set(seen)

@@ -18,14 +18,13 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from gradcheckpoint.graph import private, private_tape
-from gradcheckpoint.graph.functions import INLINED, WHILES
+from gradcheckpoint.graph.functions import CALLERS
 
 SetAttribute = Callable[[tf.Operation, str, Any], None]
-N = TypeVar("N")  # an op, or a NodeDef of a function
+N = TypeVar("N")  # an op, a node of a view, or a NodeDef of a function
 
 _NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _SUMS = ("Add", "AddV2", "AddN")
-_CALLERS = INLINED | WHILES
 _CLUSTERED = "_XlaCompile"  # XLA ignores it in a function with jit_compile=True, where it compiles every op
 _PRESERVED = "_grappler_do_not_remove"
 # Mixed precision narrows these only after an op that it has narrowed, and Grappler can still drop a "* 1" or a "+ 0".
@@ -34,7 +33,7 @@ _ARITHMETIC = frozenset({"Add", "AddV2", "Mul", "RealDiv", "Sub"})
 
 def is_seeded(type_: str) -> bool:
     """Return whether ops of this type turn a seed into random numbers, or into the key for them."""
-    return type_.startswith("Stateless") and type_ not in _CALLERS
+    return type_.startswith("Stateless") and type_ not in CALLERS
 
 
 def pin(op: tf.Operation, set_attribute: SetAttribute = private.set_attr) -> None:
@@ -42,6 +41,17 @@ def pin(op: tf.Operation, set_attribute: SetAttribute = private.set_attr) -> Non
     set_attribute(op, _CLUSTERED, private.AttrValue(b=False))
     if op.type not in _ARITHMETIC and not is_seeded(op.type):
         set_attribute(op, _PRESERVED, private.AttrValue(b=True))
+
+
+def feeding(jumping: Iterable[N], sources_of: Callable[[N], list[N]]) -> dict[N, None]:
+    """Return the ops to pin for the sake of ``jumping``: those, and the copied ops that their floats come from."""
+    found = dict.fromkeys(jumping)
+    pending = list(found)
+    for item in pending:
+        fresh = [source for source in sources_of(item) if source not in found]
+        found.update(dict.fromkeys(fresh))
+        pending += fresh
+    return found
 
 
 def pin_before_tanh(op: tf.Operation, set_attribute: SetAttribute = private.set_attr) -> None:
@@ -57,7 +67,7 @@ def pin_repeated(ops: Iterable[tf.Operation], set_attribute: SetAttribute = priv
         pin_before_tanh(op, set_attribute)
         if is_seeded(op.type):
             pin(op, set_attribute)
-        elif op.type in _CALLERS:
+        elif op.type in CALLERS:
             # Other callers share a function, so this op gets a twin of it.
             node_def = private.unwired(op)
             _pin_in(node_def, op.graph)
@@ -71,7 +81,7 @@ def has_loose_draw(op: tf.Operation, sessions: Callable[[], Sequence[Any]]) -> b
 
     ``sessions`` gives the config of each open session. It is slow, so it is called only for an op that has a draw.
     """
-    if not (is_seeded(op.type) or op.type in _CALLERS) or not _is_loose(op.node_def, op.graph, True) or not sessions():
+    if not (is_seeded(op.type) or op.type in CALLERS) or not _is_loose(op.node_def, op.graph, True) or not sessions():
         return False
     levels = (config.graph_options.optimizer_options.global_jit_level for config in sessions())
     clusters = "tf_xla_auto_jit" in os.environ.get("TF_XLA_FLAGS", "") or any(level > 0 for level in levels)

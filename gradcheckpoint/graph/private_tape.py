@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.eager import backprop_util, context, record, tape
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks, op_def_registry
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import backprop_util, context, record, tape, wrap_function
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, random_seed
 from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, variable_scope, while_v2
 
-from gradcheckpoint.graph import private
+from gradcheckpoint.graph import patches, private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,6 +50,35 @@ def record_captures(aliases: Sequence[tf.Tensor]) -> None:
         inner._record_tape(outer)
 
 
+@contextlib.contextmanager
+def following_tapes(restart: bool = False) -> Iterator[list[Any]]:
+    """Yield a list that gets each tape from outside this block that is stopped inside it.
+
+    With ``restart``, the block runs under ``stop_recording``, and a tape that is opened inside it records all the same.
+    """
+    stopped: list[Any] = []
+    opened: list[Any] = []
+
+    def push(proceed: Callable[[Any], None], pushed: Any) -> None:
+        proceed(pushed)
+        if pushed not in stopped:
+            opened.append(pushed)
+            if restart:
+                pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+
+    def pop(proceed: Callable[[Any], None], popped: Any) -> None:
+        proceed(popped)
+        if popped not in opened:
+            stopped.append(popped)
+            return
+        opened.remove(popped)
+        if restart and not opened:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+    with patches.here(tf.GradientTape, "_push_tape", push), patches.here(tf.GradientTape, "_pop_tape", pop):
+        yield stopped
+
+
 def serial(item: tf.Operation | tf.Tensor) -> int:
     """A number that grows with each op of a graph, or with each eager tensor."""
     return int(item._id)
@@ -57,26 +86,37 @@ def serial(item: tf.Operation | tf.Tensor) -> int:
 
 # Tracing.
 
-FuncGraph = tf.__internal__.FuncGraph
 copy_handle_data = handle_data_util.copy_handle_data
 
 
-@contextlib.contextmanager
-def op_callback(callback: Callable[..., Any]) -> Iterator[None]:
-    """Call ``callback``, and no other, after each op that this thread runs or adds to a graph.
+def noting_automatic_seeds(note: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+    """Tell ``note`` the two seeds of each random op that this thread makes without a ``seed=``."""
 
-    TensorFlow takes the last callback's answer even when it is ``None``, so the others have to step aside.
-    """
-    others = list(context.context().op_callbacks)
-    for other in others:
-        op_callbacks.remove_op_callback(other)
-    op_callbacks.add_op_callback(callback)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(callback)
-        for other in others:
-            op_callbacks.add_op_callback(other)
+    def get_seed(proceed: Callable[[Any], Any], op_seed: Any) -> Any:
+        seeds = proceed(op_seed)
+        note(seeds if op_seed is None else None)
+        return seeds
+
+    return patches.here(random_seed, "get_seed", get_seed)
+
+
+def trace_once(name: str, function: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
+    """Return a concrete function. Unlike ``tf.function``, this calls ``function`` once even if it makes variables."""
+    use_resource = tf.compat.v1.get_variable_scope().use_resource
+
+    def with_callers_variables(*arguments: tf.Tensor) -> Any:
+        tf.compat.v1.get_variable_scope().set_use_resource(use_resource)
+        return function(*arguments)
+
+    graph = func_graph.func_graph_from_py_func(name, with_callers_variables, None, None, signature=list(specs))
+    graph._collections = {}  # Or the caller's variables in them would be taken for the function's own.
+    return wrap_function.WrappedFunction(graph, None)
+
+
+def call_traced(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Call a concrete function that returns a list, with other tensors in place of those that it has captured."""
+    results = function._call_flat(list(arguments), list(captures))
+    return results if isinstance(results, list) else []
 
 
 def hide_from_autograph(function: F) -> F:
@@ -213,6 +253,8 @@ def is_stateful(op_type: str) -> bool:
 
 
 def may_write(op: tf.Operation, handle: tf.Tensor) -> bool:
+    if is_reference(handle):
+        return any(argument.is_ref for argument in op.op_def.input_arg) and op.type != "IsVariableInitialized"
     return handle in auto_control_deps_utils.get_read_write_resource_inputs(op)[1]
 
 
@@ -225,47 +267,16 @@ def variable_spec(handle: tf.Tensor) -> tf.TensorSpec | None:
     if handle.shape.rank:  # That of a TensorArray or a stack is a pair.
         return None
     data = handle._handle_data if is_eager(handle) else handle_data_util.get_resource_handle_data(handle)
-    if data is None or not data.is_set or not data.shape_and_type:
+    if data is None or not data.is_set or len(data.shape_and_type) != 1:  # A table has keys and values.
         return None
     return tf.TensorSpec(tf.TensorShape(data.shape_and_type[0].shape), data.shape_and_type[0].dtype)
 
 
-class _NotedHandle(threading.local):
-    """Stands in for the attribute ``_handle`` of every variable, and tells this thread's listener who is asked for."""
-
-    listener: Callable[[tf.Tensor], None] | None = None
-
-    def __get__(self, variable: Any, owner: type | None = None) -> Any:
-        if variable is None or "_handle" not in vars(variable):
-            raise AttributeError("_handle")
-        if self.listener is not None:
-            self.listener(vars(variable)["_handle"])
-        return vars(variable)["_handle"]
-
-    def __set__(self, variable: Any, handle: tf.Tensor) -> None:
-        vars(variable)["_handle"] = handle
-
-
-_noted_handle = _NotedHandle()
-_listeners_lock = threading.Lock()
-_listeners: list[None] = []
-
-
-@contextlib.contextmanager
-def noting_handles(listener: Callable[[tf.Tensor], None]) -> Iterator[None]:
-    """Tell ``listener`` of each variable that this thread uses. An eager ``x * v`` reads ``v`` past any callback."""
-    with _listeners_lock:
-        _listeners.append(None)
-        resource_variable_ops.BaseResourceVariable._handle = _noted_handle
-    before, _noted_handle.listener = _noted_handle.listener, listener
-    try:
-        yield
-    finally:
-        _noted_handle.listener = before
-        with _listeners_lock:
-            _listeners.pop()
-            if not _listeners:
-                del resource_variable_ops.BaseResourceVariable._handle
+def tensor_for(value: Any) -> Any:
+    """Return the handle or the reference of a variable, and anything else as it is."""
+    if isinstance(value, resource_variable_ops.BaseResourceVariable):
+        return value.handle
+    return vars(value).get("_variable") if isinstance(value, tf.Variable) else value
 
 
 def anonymous_variable(spec: tf.TensorSpec) -> tf.Tensor:

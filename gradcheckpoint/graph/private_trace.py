@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.eager import imperative_grad
 from tensorflow.python.eager.polymorphic_function import function_context, polymorphic_function
-from tensorflow.python.ops import gradients_util
+
+from gradcheckpoint.graph import patches, private_backward
 
 F = TypeVar("F", bound=Callable[[Any], None])
 
@@ -74,9 +74,7 @@ class Patches:
     def applied(self) -> Iterator[None]:
         with self._lock:
             if not self._users:
-                self._patch(imperative_grad, "imperative_grad", self._tape_gradients)
-                self._patch(gradients_util, "_GradientsHelper", self._graph_gradients)
-                self._patch(function_context, "make_function_context", self._context)
+                self._patch()
             self._users += 1
         try:
             yield
@@ -86,21 +84,11 @@ class Patches:
                 if not self._users:
                     self._undo.close()
 
-    def _patch(self, module: Any, name: str, replacement: Callable[..., Any]) -> None:
-        original = getattr(module, name)
-        self._undo.callback(setattr, module, name, original)
-        setattr(module, name, lambda *arguments, **keywords: replacement(original, *arguments, **keywords))
+    def _patch(self) -> None:
+        self._undo.enter_context(private_backward.wrapping_gradients(self._noted))
+        self._undo.enter_context(patches.everywhere(function_context, "make_function_context", self._context))
 
-    def _tape_gradients(
-        self, original: Callable[..., Any], tape: Any, ys: Any, *arguments: Any, **keywords: Any
-    ) -> Any:
-        return self._noted(ys, lambda: original(tape, ys, *arguments, **keywords))
-
-    def _graph_gradients(self, original: Callable[..., Any], ys: Any, *arguments: Any, **keywords: Any) -> Any:
-        # With ``src_graph``, TensorFlow is building the backward function of a call, a cond or a loop.
-        return self._noted(() if keywords.get("src_graph") else ys, lambda: original(ys, *arguments, **keywords))
-
-    def _noted(self, ys: Any, differentiate: Callable[[], Any]) -> Any:
+    def _noted(self, differentiate: Callable[[], Any], ys: Any, xs: Any, *, of_body: bool, **facts: Any) -> Any:
         if getattr(self._thread, "busy", False):  # a gradient function takes gradients of its own
             return differentiate()
         self._thread.busy = True
@@ -108,7 +96,7 @@ class Patches:
             results = differentiate()
         finally:
             self._thread.busy = False
-        self._on_gradients(tf.nest.flatten(ys), results)
+        self._on_gradients([] if of_body else tf.nest.flatten(ys), results)
         return results
 
     def _context(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradcheckpoint.graph.facts import PURE, UNORDERED, Kind
+from gradcheckpoint.graph import facts
+from gradcheckpoint.graph.facts import PURE, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View, readers_of
 
 DRAWN = "holds a random draw that cannot be replayed"
@@ -26,7 +27,7 @@ def find_keeps(view: View, asked: Iterable[Tensor], differentiated: Iterable[Ten
         if not node.forward:
             continue
         is_exact = all(buffer in exact or not buffer.is_float for buffer in node.reads)
-        if node.kind in (Kind.DRAW, Kind.NOISE) or (is_exact and node.kind in (Kind.ELEMENTWISE, Kind.STEP)):
+        if node.kind is Kind.DRAW or facts.is_exact(node.kind, is_exact):
             exact.update(node.makes)
         node.kept = _reason(node, is_exact)
         if node.scope == "":
@@ -53,14 +54,14 @@ def why_kept(buffer: Tensor) -> str | None:
 
 def jumps(node: Node) -> bool:
     """Return whether a rounding error in a float input can change the node's result by more than rounding."""
-    truncates = node.type == "Cast" and node.inputs[0].is_float and not node.outputs[0].is_float
-    return node.kind is Kind.STEP or truncates
+    takes_float, gives_float = (any(tensor.is_float for tensor in side[:1]) for side in (node.inputs, node.outputs))
+    return facts.jumps(node.type, takes_float, gives_float)
 
 
 def _reason(node: Node, inputs_are_exact: bool) -> str | None:
     if jumps(node) and not inputs_are_exact:
         return _REASONS[Kind.CHOICE]
-    if node.type in UNORDERED and "CPU" not in node.device:
+    if not facts.repeats_on(node.type, node.device):
         return "only a CPU is sure to write to a repeated index in the same order again"
     if node.kind in PURE or node.kind is Kind.LOOKUP:
         return None

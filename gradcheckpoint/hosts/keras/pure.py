@@ -20,7 +20,6 @@ class _Scope(keras.StatelessScope):
         super().__init__(collect_losses=True)
         self.state_mapping = dict(values)
         self.assigned = None if assigned is None else set(assigned)
-        self._read_stored = _reader()
         self.read: dict[int, keras.Variable] = {}
         self.updated: dict[int, keras.Variable] = {}
 
@@ -29,38 +28,16 @@ class _Scope(keras.StatelessScope):
         value = super().get_current_value(variable)
         if id(variable) in (self.assigned or ()) and keras.backend.is_float_dtype(variable.dtype):
             # An assignment ends the gradient of what was assigned. That of a later read goes to the variable.
-            stored = self._read_stored(variable)
-            stored = keras.ops.convert_to_tensor(private.stored_value(variable) if stored is None else stored)
+            stored = keras.ops.convert_to_tensor(private.stored_value(variable))
             finite = keras.ops.where(keras.ops.isfinite(stored), stored, keras.ops.zeros_like(stored))
             return keras.ops.stop_gradient(value) + (finite - keras.ops.stop_gradient(finite))
-        return self._read_stored(variable) if value is None else value
+        return value
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         self.updated[id(update[0])] = update[0]
         if self.assigned is not None:
             self.assigned.add(id(update[0]))
         super().add_update(update)
-
-
-def _reader() -> Callable[[keras.Variable], Any]:
-    """Return a function that gives a variable's stored value, or None if Keras can read it itself.
-
-    In a TensorFlow cond or loop, the second call would read the variable anew, after the layer has updated it. So it is
-    read in the graph that the layer is called in, where the second call is given the first call's read.
-    """
-    if keras.backend.backend() != "tensorflow":
-        return lambda variable: None
-    import tensorflow as tf
-
-    home = tf.compat.v1.get_default_graph() if tf.inside_function() else None
-
-    def read(variable: keras.Variable) -> Any:
-        if home is None or tf.compat.v1.get_default_graph() is home or private.stored_value(variable) is None:
-            return None
-        with home.as_default():
-            return tf.convert_to_tensor(private.stored_value(variable))
-
-    return read
 
 
 class PureCall:
