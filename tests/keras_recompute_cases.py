@@ -160,6 +160,27 @@ def test_a_model_saves_and_loads_as_a_plain_one(tmp_path):
     np.testing.assert_allclose(ops.convert_to_numpy(loaded(data(2, 8))), ops.convert_to_numpy(model(data(2, 8))))
 
 
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_a_loaded_model_trains_like_the_plain_one(is_decorated, tmp_path):
+    def build(wrap):
+        class Gate(layers.Layer):
+            def build(self, shape):
+                self.scale = self.add_weight(shape=shape[-1:])
+
+            @(wrap if is_decorated else plain)
+            def call(self, x):
+                return x * ops.sigmoid(x * self.scale)
+
+        model = keras.Sequential([keras.Input([8]), wrap(block()), Gate()])
+        model.save(tmp_path / "model.keras")
+        loaded = keras.saving.load_model(tmp_path / "model.keras", {"Gate": Gate})
+        if not is_decorated:
+            wrap(loaded.layers[0])
+        return loaded
+
+    assert_trains_alike(build, data(16, 8), data(16, 8, seed=1))
+
+
 @(pytest.mark.allocator if BACKEND == "tensorflow" else lambda test: test)
 def test_memory_is_saved():
     from tools.benchmark_keras_recompute import build, peak

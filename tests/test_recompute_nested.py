@@ -8,7 +8,7 @@ import tensorflow as tf
 from execution import MODES, assert_same, run, stepper, values
 from tensorflow.python.eager import context
 
-from gradcheckpoint import GradientError, get_recompute_context, recompute_grad, scan, stateless_dropout
+from gradcheckpoint import get_recompute_context, recompute_grad, scan, stateless_dropout
 from tests.test_loops_nested import repeat
 from tests.test_recompute_grad import compare
 from tests.test_scan import unrolled
@@ -227,17 +227,17 @@ def test_a_persistent_tape_over_control_flow_inside(inside):
     np.testing.assert_allclose(called(gradient)(recompute_grad), gradient(lambda f: f), atol=1e-6)
 
 
-def test_a_scan_in_a_function_that_is_recomputed_eagerly_is_refused_only_if_it_draws():
+def test_a_scan_in_a_function_that_is_recomputed_eagerly():
     xs = tf.Variable(values(4, 3))
 
     def gradient(layer):
         with tf.GradientTape() as tape:
             ys = recompute_grad(lambda xs: scan(lambda carry, x: (carry, layer(x)), None, xs)[1])(xs * 1.0)
-        return tape.gradient(ys, xs)
+        return tape.gradient(ys, xs), ys
 
-    np.testing.assert_allclose(gradient(tf.sin), np.cos(xs), rtol=1e-5)
-    with pytest.raises(GradientError, match="random op"):
-        gradient(lambda x: tf.nn.dropout(x, 0.5))
+    np.testing.assert_allclose(gradient(tf.sin)[0], np.cos(xs), rtol=1e-5)
+    mask, ys = gradient(lambda x: tf.nn.dropout(x, 0.5))
+    np.testing.assert_allclose(mask * xs, ys, rtol=1e-5)
 
 
 def test_eager_scans_draw_anew_under_a_global_seed():

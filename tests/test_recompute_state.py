@@ -143,14 +143,14 @@ def test_a_variable_is_updated_between_the_calls_and_after_them(mode, place):
 
         return forward, [x]
 
-    if mode in SESSIONS and place is not plain:  # The second call's reads are not ordered against the first update.
-        model = functools.partial(once, place)
+    if mode in SESSIONS and place is not plain:  # A plain session may run the later block's read ahead of the update.
+        model = functools.partial(updated_afterwards, place)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)
         compare(mode, model, steps=2)
 
 
-def once(place, wrap, variable):
+def updated_afterwards(place, wrap, variable):
     x, mean = variable(values(2)), variable(values(2, seed=1), trainable=False)
 
     def forward():
@@ -165,7 +165,7 @@ def once(place, wrap, variable):
 def test_a_variable_that_a_scan_reads_is_updated_after_it(mode):
     def model(wrap, variable):
         loop = in_a_loop if wrap is plain else lambda f: lambda h: scan(lambda h, _: (f(h), None), h, tf.range(2))[0]
-        return once(loop, plain, variable)
+        return updated_afterwards(loop, plain, variable)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", CheckpointWarning)
@@ -252,10 +252,12 @@ def test_a_call_or_a_loop_that_draws_is_kept_with_a_warning(mode, place):
         noise_is_its_own_gradient(mode, lambda: place(lambda h: tf.nn.dropout(h, 0.25)))
 
     if mode != "eager":
-        with pytest.warns(CheckpointWarning, match="kept and not recomputed, as it holds the stateful op RandomUniform"):
+        with pytest.warns(
+            CheckpointWarning, match="kept and not recomputed, as it holds the stateful op RandomUniform"
+        ):
             check()
     elif place is in_a_call:
-        with pytest.raises(GradientError, match="RandomUniform in a tf.function that it calls"):
+        with pytest.raises(GradientError, match=r"RandomUniform in a tf\.function that it calls"):
             check()
     else:
         check()
@@ -281,6 +283,22 @@ def test_draws_with_one_seed_stay_paired(mode):
     _, (gradient,), (a, b) = run("function" if mode == "scan" else mode, model, steps=2)
     np.testing.assert_array_equal(a, b)
     np.testing.assert_allclose(gradient, 3 * a, rtol=1e-6)
+
+
+def test_eager_dropout_gives_the_plain_masks_in_later_steps_too():
+    def masks(wrap):
+        tf.random.set_seed(3)
+        x, found = tf.Variable(tf.ones([64])), []
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                y = wrap(lambda h: tf.nn.dropout(h, 0.5))(x * 1.0)
+            found.append(tape.gradient(y, x))
+        return found
+
+    try:
+        np.testing.assert_array_equal(masks(recompute_grad), masks(plain))
+    finally:
+        tf.random.set_seed(None)
 
 
 @pytest.mark.parametrize("is_traced", [True, False])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -47,7 +48,8 @@ def recompute(
                 op = tf.raw_ops.GatherV2(params=inputs[0], indices=inputs[1], axis=axis, name=name).op
             private.set_attr(op, marks.COPY_OF, origin)
         else:
-            op = clone(node.op, name, inputs, controls, **{marks.COPY_OF: origin, "_class": None})
+            changed: dict[str, Any] = {marks.COPY_OF: origin, "_class": None}
+            op = clone(node.op, name, inputs, controls, **changed)
             private.join_context(op, private.context_of(pivot[0]) if pivot else None)
         copies.append(op)
         for tensor, output in zip(node.outputs, copies[-1].outputs):

@@ -147,7 +147,7 @@ class Copies:
         private_backward.import_functions(list(effects.called_functions(op.node_def)), op.graph, self.graph)
 
     def _clone(self, op: tf.Operation, inputs: list[tf.Tensor], controls: list[tf.Operation]) -> tf.Operation:
-        mark = {marks.COPY_OF: clone.mark(op.name) if op.graph is self.graph else None}
+        mark: dict[str, Any] = {marks.COPY_OF: clone.mark(op.name) if op.graph is self.graph else None}
         contexts = []
 
         def create(*arguments: Any) -> tf.Operation:

@@ -248,6 +248,11 @@ class Replayer(_Watcher):
         self._user_call, self._wanted = call, sum(1 << number for number in wanted)
         self._turns: collections.Counter[int] = collections.Counter()
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with super().watching(), private_eager.taking_no_seeds():
+            yield
+
     def has_read(self, tensor: tf.Tensor) -> bool:
         return private_tape.serial(tensor) in self._tensors
 

@@ -67,13 +67,14 @@ def _why_not_again(first: FirstCall) -> str | None:
         if stateful is not None and effects.is_draw(stateful) and not is_seed:
             return f"{marks.describe(op)} would draw other numbers"
     is_compiled = region.is_compiled or private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
+    read = {id(tensor) for tensor in trace.inputs(trace.ancestors(region.results))}
     for source in first.sources:
         if source.before is not None and not variables.Scratch(is_compiled).is_possible:
             return "it uses a variable under jit_compile, and the gradient is taken outside the compiled function"
         handle = source.aliases[0]
         variable = handle if source.is_value or source.before is not None else variables.reference_behind(handle)
         may_race = not private_tape.orders_side_effects(trace.graph) and not region.call.is_alone
-        if may_race and variable is not None and backward.request().writers(variable):
+        if may_race and variable is not None and id(handle) in read and backward.request().writers(variable):
             return "it uses a variable that the forward pass updates, in an order that is not fixed"
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import core, function
+from tensorflow.python.eager import context, core, function
 from tensorflow.python.ops import custom_gradient, nn_ops
 
 from gradcheckpoint.graph import patches
@@ -26,9 +26,9 @@ def running_ops(wrapper: Callable[[Run, str, list[tf.Tensor], dict[str, Any]], l
         # The fast path reads variables and records gradients on its own. Every op has a slower one in Python.
         raise core._FallbackException
 
-    def execute(proceed: Any, context: Any, device: Any, op_type: Any, inputs: Any, attrs: Any, count: int) -> Any:
+    def execute(proceed: Any, handle: Any, device: Any, op_type: Any, inputs: Any, attrs: Any, count: int) -> Any:
         def run(given: list[tf.Tensor]) -> list[tf.Tensor]:
-            return list(proceed(context, device, op_type, given, attrs, count) or ())
+            return list(proceed(handle, device, op_type, given, attrs, count) or ())
 
         named = dict(zip(attrs[::2], attrs[1::2])) if attrs else {}
         return wrapper(run, tf.compat.as_str(op_type), list(inputs), named)
@@ -83,6 +83,11 @@ def around_dropout(block: Callable[[Any], Block]) -> Block:
         return proceed(rate=rate, uniform_sampler=sample, default_name=default_name, **keywords)
 
     return patches.here(nn_ops, "_dropout", dropout)
+
+
+def taking_no_seeds() -> Block:
+    """Leave the sequence of seeds as it is. Under a global seed, each random op would take the next one from it."""
+    return patches.here(context, "internal_operation_seed", lambda proceed: 0)
 
 
 def alias(tensor: tf.Tensor) -> tf.Tensor:
