@@ -4,8 +4,8 @@ import hypothesis
 import pytest
 
 from gradcheckpoint.edit import copier
-from gradcheckpoint.functional import second_call
-from tools import fuzz_graphs, promises, random_graphs
+from gradcheckpoint.functional import copies
+from tools import function_recipes, fuzz_graphs, promises, random_graphs
 from tools.promises import check_mode, twin_of
 from tools.random_graphs import Recipe
 
@@ -35,19 +35,25 @@ def test_random_graphs_keep_the_promises():
 
 
 def test_random_functions_keep_the_promises():
-    tallies = [fuzz_graphs.examine(recipe) for recipe in fuzz_graphs.draw(random_graphs.function_recipes, 12, 0)[:12]]
+    tallies = [fuzz_graphs.examine(recipe) for recipe in fuzz_graphs.draw(function_recipes.recipes, 12, 0)[:12]]
     assert not any(tally["failed"] for tally in tallies)
     assert sum(tally["graphs"] for tally in tallies) >= 6
 
 
 @pytest.mark.parametrize("entry", ["gradients", "tape"])
 @pytest.mark.parametrize("op", ["dense", "dropout"])
-def test_a_wrong_second_call_is_noticed(entry, op, monkeypatch):
-    real = second_call.gradients
-    recipe = Recipe((("recompute", 1, ((op, 1),)),), "functional", entry)
+def test_a_wrong_copy_in_a_wrapped_function_is_noticed(entry, op, monkeypatch):
+    real = copies.Copies._input
+    recipe = Recipe((("recompute", 1, ((op, 1), ("dense", 2))),), "functional", entry)
     checker = fuzz_graphs.checker(recipe)
     checker.check_mode(recipe, "scopes", checker.twin_of(recipe))
-    monkeypatch.setattr(second_call, "gradients", lambda *a, **k: {n: 2 * g for n, g in real(*a, **k).items()})
+
+    def wrong_input(self, copied, slot):
+        value = real(self, copied, slot)
+        is_spoilt = (copied.type, slot) == {"dense": ("Tanh", 0), "dropout": ("StatelessRandomUniform", 1)}[op]
+        return -value if is_spoilt else value
+
+    monkeypatch.setattr(copies.Copies, "_input", wrong_input)
     with pytest.raises(AssertionError, match="is off by"):
         checker.check_mode(recipe, "scopes", checker.twin_of(recipe))
 

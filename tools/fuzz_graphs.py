@@ -24,8 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hypothesis
 
-import gradcheckpoint
-from tools import promises, random_graphs, runtimes, tape_promises
+from tools import function_recipes, promises, random_graphs, runtimes, tape_promises
 from tools.random_graphs import Recipe
 
 _MOST_SHRINKS = 30
@@ -72,6 +71,13 @@ def _simpler(recipe: Recipe) -> Iterator[Recipe]:
             yield dataclasses.replace(recipe, **{field.name: field.default})
 
 
+def _excuse(recipe: Recipe, error: Exception) -> str | None:
+    """Return what to count an error as, if it is no fault of ours."""
+    if function_recipes.is_documented_refusal(recipe, error):
+        return "refused"
+    return "unsupported" if checker(recipe).fails_without_us(recipe) else None
+
+
 def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[Recipe, Exception]:
     """Drop steps for as long as the same type of error remains."""
     candidates = _simpler(recipe)
@@ -82,27 +88,22 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
         try:
             checker(candidate).check_mode(candidate, mode, checker(candidate).twin_of(candidate), loaded)
         except Exception as other:
-            if type(other) is type(error):
+            if type(other) is type(error) and _excuse(candidate, other) is None:
                 recipe, error, candidates = candidate, other, _simpler(candidate)
     return recipe, error
 
 
 def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
     """Check one graph in every mode, or in one that varies with the graph. Return what to count."""
-    try:
-        twin = checker(recipe).twin_of(recipe)
-    except promises.UnsupportedError:
-        return collections.Counter(unsupported=1)
-    tally = collections.Counter(graphs=1)
+    tally, twin = collections.Counter(graphs=1), None
     trials = checker(recipe).trials(recipe)
     for mode, loaded in [[trial for trial in trials if not trial[1]][-1]] if one_mode else trials:
         try:
+            twin = twin or checker(recipe).twin_of(recipe)
             tally["recomputing"] += checker(recipe).check_mode(recipe, mode, twin, loaded)
         except Exception as error:
-            if isinstance(error, gradcheckpoint.GradientError) and random_graphs.may_be_refused(recipe):
-                return collections.Counter(refused=1)
-            if promises.fails_without_us(recipe):
-                return collections.Counter(unsupported=1)
+            if (excuse := _excuse(recipe, error)) is not None:
+                return collections.Counter([excuse])
             smallest, cause = shrink(recipe, mode, loaded, error)
             message = f"{type(cause).__name__}: {str(cause)[:400]}"
             print(f"FAILED in mode {mode}, {loaded=}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
@@ -112,7 +113,7 @@ def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
 
 
 def _run_twin(recipe: Recipe) -> bool:
-    return bool(checker(recipe).twin_of(recipe))
+    return not checker(recipe).fails_without_us(recipe)
 
 
 def _spare_the_collector() -> None:
@@ -151,18 +152,21 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--functions", action="store_true", help="draw graphs with recompute_grad, scan or a tape")
+    parser.add_argument("--without", nargs="+", default=[], metavar="STEP", help="pass over graphs with these steps")
     listed = "; ".join(f"{name}: {text}" for name, text in runtimes.RUNTIMES.items())
     parser.add_argument("--runtime", choices=runtimes.RUNTIMES, default="default", help=listed)
     parser.add_argument("--onednn", choices=("on", "off"), default="on", help="whatever the machine's default is")
     arguments = parser.parse_args()
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(arguments.onednn == "on"))  # for the worker, which starts afresh
-    recipes = random_graphs.function_recipes if arguments.functions else random_graphs.recipes
+    recipes = function_recipes.recipes if arguments.functions else random_graphs.recipes
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
     worker = Worker()
     for recipe in draw(recipes, arguments.count, arguments.seed):
         if tally["graphs"] == arguments.count or time.monotonic() > deadline:
             break
+        if not {*arguments.without}.isdisjoint(random_graphs.flatten(recipe.steps)):
+            continue
         if recipe.entry not in random_graphs.TAPES:
             recipe = dataclasses.replace(recipe, runtime=arguments.runtime)
         elif arguments.runtime != "default":

@@ -11,15 +11,13 @@ import contextlib
 import dataclasses
 import warnings
 import zlib
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import gradcheckpoint
-from gradcheckpoint.functional import recompute
 from tools import runtimes
-from tools.random_graphs import DRAWS, ROWS, WIDTH, WRAPPERS, Model, Recipe, flatten
+from tools.random_graphs import ROWS, WIDTH, WRAPPERS, Model, Recipe, flatten
 
 v1 = tf.compat.v1
 BUDGET_SHARE = 70
@@ -64,6 +62,12 @@ class Twin:
     is_plain: bool = True  # whether ``step.graph`` is still what ``_build`` gives
 
 
+def quiet_warnings() -> None:
+    """Hide every warning but the one that the gradient is that of a second call, which counts as a refusal."""
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", ".* reads is_recomputing and computes its results in another way")
+
+
 @contextlib.contextmanager
 def _graph(recipe: Recipe):
     def set_functional(on):
@@ -73,22 +77,11 @@ def _graph(recipe: Recipe):
     set_functional(recipe.flavour == "functional")
     try:
         with tf.Graph().as_default() as graph, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            quiet_warnings()
             v1.set_random_seed(7)
             yield graph
     finally:
         set_functional(before)
-
-
-@contextlib.contextmanager
-def plain_model(recipe: Recipe):
-    """Yield a model whose gradients are TensorFlow's own.
-
-    One that draws has to make the same ops as ours, for the same seeds. Its gradients bypass the second calls.
-    """
-    link = recompute.link
-    with mock.patch.object(recompute, "link", lambda results, *more: link(results, *more) and list(results)):
-        yield Model(recipe, wraps=not DRAWS.isdisjoint(flatten(recipe.steps)))
 
 
 def has_wrapper(recipe: Recipe) -> bool:
@@ -122,9 +115,10 @@ def _differentiate(model: Model) -> tuple[tf.Tensor | None, list, list]:
     return loss, grads, train
 
 
-def _build(recipe: Recipe, options: dict | None = None, model_of=lambda r: contextlib.nullcontext(Model(r))) -> Step:
+def _build(recipe: Recipe, options: dict | None = None, form: str = "ours") -> Step:
     """Build the step, with ``tf.gradients`` as it is, or else under ``installed(**options)``."""
-    with _graph(recipe) as graph, model_of(recipe) as model:
+    with _graph(recipe) as graph:
+        model = Model(recipe, form)
         with contextlib.nullcontext([]) if options is None else gradcheckpoint.installed(**options) as reports:
             loss, grads, train = _differentiate(model)
         parts = [(g.values, g.indices, g.dense_shape) if isinstance(g, tf.IndexedSlices) else (g,) for g in grads]
@@ -225,15 +219,12 @@ def _run(step: Step, runtime: str = "default") -> tuple[dict, dict]:
     return values, effects
 
 
-def twin_of(recipe: Recipe) -> Twin:
+def twin_of(recipe: Recipe, form: str = "twin") -> Twin:
     """Return the plain step. It runs without XLA's clusters, which would draw other numbers."""
-    try:
-        with runtimes.tensor_shapes(recipe.v1_shapes):
-            step = _build(recipe, model_of=plain_model)
-        values, effects = _run(step, "gpu" if recipe.runtime == "gpu" else "default")
-        narrowed = _run(step, recipe.runtime)[0] if recipe.runtime in runtimes.NARROWING else None
-    except Exception as error:
-        raise UnsupportedError(f"{type(error).__name__}: {error}") from error
+    with runtimes.tensor_shapes(recipe.v1_shapes):
+        step = _build(recipe, form=form)
+    values, effects = _run(step, "gpu" if recipe.runtime == "gpu" else "default")
+    narrowed = _run(step, recipe.runtime)[0] if recipe.runtime in runtimes.NARROWING else None
     if not step.present or not all(np.isfinite(value).all() for group in values.values() for value in group):
         raise UnsupportedError("the plain gradients are missing or not finite")
     graph_def = step.graph.as_graph_def(add_shapes=True)
@@ -241,16 +232,14 @@ def twin_of(recipe: Recipe) -> Twin:
 
 
 def fails_without_us(recipe: Recipe) -> bool:
-    """Return whether XLA's clusters break the plain step too.
+    """Return whether TensorFlow fails on the step with none of our code in it.
 
-    They cannot hold the gradient of a ``Defun``, and they lose updates of one variable that are made on two devices.
+    XLA's clusters cannot hold the gradient of a ``Defun``, and lose updates of one variable on two devices.
     """
-    if recipe.runtime != "clustered" or has_wrapper(recipe):
-        return False
-    twin = twin_of(recipe)
     try:
-        return _run(twin.step, recipe.runtime)[1] != twin.effects
-    except tf.errors.OpError:
+        bare = twin_of(recipe, "bare")
+        return recipe.runtime == "clustered" and _run(bare.step, recipe.runtime)[1] != bare.effects
+    except Exception:
         return True
 
 
@@ -315,5 +304,10 @@ def trials(recipe: Recipe) -> list[tuple[str, bool]]:
 
 def check(recipe: Recipe) -> int:
     """Check every mode, and return how many of them recompute anything."""
-    twin = twin_of(recipe)
+    try:
+        twin = twin_of(recipe)
+    except Exception as error:
+        if fails_without_us(recipe):
+            raise UnsupportedError(f"{type(error).__name__}: {error}") from error
+        raise
     return sum(check_mode(recipe, mode, twin, loaded) for mode, loaded in trials(recipe))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 import gradcheckpoint
-from tools import fused_steps, runtimes
+from tools import changing_steps, fused_steps, runtimes, same_draws
 
 v1 = tf.compat.v1
 ROWS, WIDTH, WORDS, KERNELS = 260, 4, 6, 3  # with so many rows, a mask is large enough to be packed
@@ -25,13 +26,13 @@ OPS += fused_steps.NAMES
 BLOCKS = """scope scope scope scope scope scope scope scope scope_keeping_draws exclude exclude named named device
     cond cond cond case loop loop sequence call device""".split()  # noqa: SIM905
 LOOPS = {"loop", "sequence", "scan"}
-DRAWS = {"dropout", "noise"}
-WRAPPERS = {"recompute", "scan"}  # the blocks that call their steps again
+DRAWS = {"dropout", "noise", "seeded", "paired"}
+WRAPPERS = {"recompute", "scan"}
 FLAVOURS = ("switch", "reference", "functional")  # the kind of control flow and of variable
 ENTRIES = ("gradients", "rewrite", "rewrite_twice", "train", "minimize", "later_update", "second_order", "function")
 # The entries that need no session. In the first ones the engine finds the tape.
 TRACED_TAPES = ("tape", "tape_update", "tape_twice", "compiled", "compiled_update")
-TAPES = (*TRACED_TAPES, "eager", "eager_twice", "tape_outside")
+TAPES = (*TRACED_TAPES, "eager", "eager_twice", "tape_outside", "saved")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +45,11 @@ class Recipe:
     runtime: str = "default"  # one of runtimes.RUNTIMES; a step under a tape always has the default
 
 
-def _steps(depth: int, least: int, most: int, ops: list = OPS, blocks: list = BLOCKS) -> st.SearchStrategy:
+def steps_of(depth: int, least: int, most: int, ops: list = OPS, blocks: list = BLOCKS) -> st.SearchStrategy:
     pick = st.integers(0, PICKS - 1)
     step = st.tuples(st.sampled_from(ops), pick)
     if depth:
-        step |= st.tuples(st.sampled_from(blocks), pick, _steps(depth - 1, 1, 3, ops, blocks))
+        step |= st.tuples(st.sampled_from(blocks), pick, steps_of(depth - 1, 1, 3, ops, blocks))
     return st.lists(step, min_size=least, max_size=most).map(tuple)
 
 
@@ -57,12 +58,12 @@ def flatten(steps: tuple) -> list[str]:
     return [name for step in steps for name in (step[0], *(flatten(step[2]) if len(step) > 2 else ()))]
 
 
-def _is_quick(steps: tuple) -> bool:
+def is_quick(steps: tuple) -> bool:
     names = flatten(steps)
     return len(names) <= 12 and sum(name in ("cond", "case", "call", *LOOPS) for name in names) <= 2
 
 
-def _has_gradient(recipe: Recipe) -> bool:
+def has_gradient(recipe: Recipe) -> bool:
     """TensorFlow has no second gradient of a Switch/Merge loop, and that of this pooling differs from run to run."""
     lacking = {"pool"} if recipe.flavour == "functional" else {"pool", *LOOPS}
     return recipe.entry not in ("second_order", "tape_twice", "eager_twice") or lacking.isdisjoint(
@@ -77,84 +78,8 @@ recipes = st.builds(
     entry=st.sampled_from(ENTRIES),
     unknown_rows=st.booleans(),
     v1_shapes=st.booleans(),
-    steps=_steps(3, 3, 5).filter(_is_quick),
-).filter(_has_gradient)
-
-
-def _is_comparable(recipe: Recipe) -> bool:
-    """Return whether a recipe stays clear of TensorFlow's own faults, and of the limits that the docs state."""
-    names, entry = flatten(recipe.steps), recipe.entry
-    has = {*names}.issuperset
-    blocks = sum(name in ("cond", "case", "call", *LOOPS) for name in names)
-    is_twice = entry in ("second_order", "tape_twice", "eager_twice")
-    return not any(
-        (
-            # XLA ignores seeds, and has no callbacks and no second device.
-            entry.startswith("compiled") and {*DRAWS, "python", "device"} & {*names},
-            entry.startswith("eager") and has({"python"}),  # the callback is Python code, which runs twice
-            entry == "later_update" and (has({"memory"}) or has({"shift"})),  # a second call may see the update
-            is_twice and blocks and (has({"custom"}) or sum(name in WRAPPERS for name in names) > 1),
-            is_twice and entry in TAPES and blocks > 1,  # these take minutes
-            entry in TAPES and has({"defun"}),  # a tape cannot see through a Defun
-            recipe.flavour == "reference" and has({"scan", "count"}),
-            has({"scan", "case", "custom"}),  # TensorFlow fails on these in any functional loop
-        )
-    )
-
-
-def _nested(blocks: list[tuple[str, int, tuple]], innermost: tuple) -> tuple:
-    """Put each block inside the one before it, with its own steps ahead of it or after it."""
-    steps = innermost
-    for name, pick, beside in reversed(blocks):
-        steps = ((name, pick, steps), *beside) if len(steps) % 2 else (*beside, (name, pick, steps))
-    return steps
-
-
-def _needs_a_function(recipe: Recipe) -> bool:
-    return recipe.entry in TRACED_TAPES or not WRAPPERS.isdisjoint(flatten(recipe.steps))
-
-
-def _function_recipes(flavours: tuple, entries: tuple) -> st.SearchStrategy:
-    blocks = ["recompute", "cond", "scan", "loop", "recompute", "call", "scope", "case", "recompute", "sequence"]
-    block = st.tuples(st.sampled_from(blocks), st.integers(0, PICKS - 1), _steps(0, 0, 1))
-    nests = st.builds(_nested, st.lists(block, min_size=2, max_size=3), _steps(0, 2, 3))
-    return st.builds(
-        Recipe,
-        flavour=st.sampled_from(flavours),
-        entry=st.sampled_from(entries),
-        unknown_rows=st.booleans(),
-        v1_shapes=st.booleans(),
-        steps=nests | _steps(3, 2, 4, OPS, [*blocks, *BLOCKS[4:]]).filter(_is_quick),
-    )
-
-
-# Graphs with recompute_grad or scan, and steps under a tape.
-function_recipes = (_function_recipes(("functional",), TAPES) | _function_recipes(FLAVOURS, ENTRIES)).filter(
-    lambda recipe: _needs_a_function(recipe) and _has_gradient(recipe) and _is_comparable(recipe)
-)
-
-
-def may_be_refused(recipe: Recipe) -> bool:
-    """Return whether a wrapped block holds what docs/recompute-grad.md says a second call cannot repeat."""
-
-    def unrepeatable(steps: tuple, around: tuple) -> bool:
-        for name, _, *body in steps:
-            if body and unrepeatable(body[0], (*around, name)):
-                return True
-            inside = list(itertools.dropwhile(lambda block: block not in WRAPPERS, around))
-            if not inside:
-                continue
-            if name == "python" or (name in ("count", "state") and recipe.flavour == "reference"):
-                return True
-            if name in (*DRAWS, "state") and recipe.entry.startswith("eager"):
-                return True
-            if name in DRAWS and {"call", *LOOPS} & {*inside[1:]}:
-                return True
-            if name in ("cond", "case", *WRAPPERS) and "scan" in inside[1:]:  # the scan may draw a seed for it
-                return True
-        return False
-
-    return unrepeatable(recipe.steps, ())
+    steps=steps_of(3, 3, 5).filter(is_quick),
+).filter(has_gradient)
 
 
 def _numbered(steps: tuple, states: Iterator[int], draws: Iterator[int], around: frozenset = frozenset()) -> tuple:
@@ -185,10 +110,11 @@ def _sine_with_doubled_gradient(x):
 class Model:
     """The inputs and variables of a recipe. Every step maps a (rows, WIDTH) tensor to another.
 
-    Without ``wraps``, a "recompute" block is a plain call and a "scan" block a ``tf.scan``.
+    In the ``form`` "twin", a "recompute" block is a plain call and a "scan" block a ``tf.scan``. The form "bare" has no
+    scopes either, and calls nothing of gradcheckpoint's.
     """
 
-    def __init__(self, recipe: Recipe, wraps: bool = True) -> None:
+    def __init__(self, recipe: Recipe, form: str = "ours") -> None:
         def variable(value, trainable=True):
             return v1.Variable(value, trainable=trainable, use_resource=recipe.flavour != "reference")
 
@@ -209,10 +135,12 @@ class Model:
         self.table = variable(_normal(11, WORDS, WIDTH)) if "embed" in names else None
         self.filters = variable(_normal(15, 3, 1, WIDTH, WIDTH) / 3) if {*names} & {*fused_steps.NAMES} else None
         self.weights = [weight for weight in (*self.kernels, self.filters, self.bias, self.table) if weight is not None]
-        self.counters = [variable(0, False)] if "count" in names else []
+        self.counters = [variable(0, False)] if {"count", "asks"} & {*names} else []
         self.states = [variable(_normal(12, WIDTH), False) for name in names if name == "state"]
         self._draws = itertools.count()  # Two branches of a "case" may make the same step.
-        self._steps, self._wraps = _numbered(recipe.steps, itertools.count(), itertools.count(1)), wraps
+        self._steps, self._form = _numbered(recipe.steps, itertools.count(), itertools.count(1)), form
+        self.shared, self._names = changing_steps.State(names, WIDTH), {*names}
+        self.place: tuple = ()  # the branches and loops around the step that is being made
         # The model only reads these. The caller may change them after the step.
         self.memory = variable(_normal(13, WORDS, WIDTH), False) if "memory" in names else None
         self.shift = variable(_normal(14, WIDTH), False) if "shift" in names else None
@@ -235,8 +163,19 @@ class Model:
         ]
 
     def loss(self) -> tf.Tensor:
-        h = self._run(self._steps, [self.x @ self.kernels[0]])
+        self._scans = itertools.count(1)
+        with self.shared.forward_pass(), same_draws.numbered() if self._names & WRAPPERS else contextlib.nullcontext():
+            h = self._run(self._steps, [self.x @ self.kernels[0]])
         return tf.reduce_mean(tf.square(h - 0.5))
+
+    def in_order(self, h: tf.Tensor) -> contextlib.AbstractContextManager:
+        """Have a session use shared state in the order of the steps, if any of them changes it."""
+        is_changed = not self._names.isdisjoint({"update", "generator"})
+        return tf.control_dependencies([tf.identity(h)]) if is_changed else contextlib.nullcontext()
+
+    def is_recomputing(self) -> bool:
+        context = gradcheckpoint.get_recompute_context() if self._form == "ours" else None
+        return context is not None and context.is_recomputing
 
     def _run(self, steps: tuple, earlier: list) -> tf.Tensor:
         for name, pick, *body in steps:
@@ -245,12 +184,19 @@ class Model:
 
     def _block(self, name: str, pick: int, steps: tuple, earlier: list) -> tf.Tensor:
         def body(h, steps=steps):
-            return self._run(steps, [*before, h])
+            around = self.place
+            self.place += () if name == "recompute" or tf.executing_eagerly() else (object(),)
+            try:
+                return self._run(steps, [*before, h])
+            finally:
+                self.place = around
 
         *before, h = earlier
         if name == "recompute":
-            if not self._wraps:
-                return body(h)
+            if self._form != "ours":
+                is_swapped = self._form == "twin" and {"dropout", "noise"} & {*flatten(steps)}
+                with same_draws.as_in_recompute_grad() if is_swapped else contextlib.nullcontext():
+                    return body(h)
             return gradcheckpoint.recompute_grad(body)(h) if pick else gradcheckpoint.recompute_grad(lambda: body(h))()
         if name == "cond":
             test = tf.reduce_sum(self.x) > 0 if pick % 3 == 2 else ~self.flag if pick % 3 else self.flag
@@ -262,9 +208,9 @@ class Model:
             return tf.switch_case((tf.cast(self.flag, tf.int32) + pick) % 3, branches)
         if name in LOOPS:
             # Iterations that overlap would take their draws in any order.
-            parallel = 1 if DRAWS & {*flatten(steps)} else 10
+            draws = not DRAWS.isdisjoint(flatten(steps))
             loop = {"loop": self._loop, "sequence": self._sequence, "scan": self._scan}[name]
-            return loop(lambda h: self._shaped(body(h)), self._shaped(h), pick, parallel)
+            return loop(lambda h: self._shaped(body(h)), self._shaped(h), pick, 1 if draws else 10)
         if name == "call":
             return body(h) if self.recipe.flavour == "reference" else tf.function(body, autograph=False)(h)
         contexts = {
@@ -274,7 +220,8 @@ class Model:
             "named": lambda: tf.name_scope("block"),
             "device": lambda: tf.device(f"/cpu:{(pick + 1) % 2}"),
         }
-        with contexts[name]():
+        is_ours = name not in ("named", "device")
+        with contextlib.nullcontext() if is_ours and self._form == "bare" else contexts[name]():
             return self._run(steps, earlier)
 
     def _shaped(self, h: tf.Tensor) -> tf.Tensor:
@@ -296,16 +243,31 @@ class Model:
         items = tf.stack([self.x, h if pick % 2 else self.extra, self.x])
         if pick >= 4 and not self._must_be_static:
             items = items[: 1 + 2 * tf.cast(self.flag, tf.int32)]
-        if not self._wraps:
-            carries = tf.scan(lambda h, item: body(h + item), items, h, parallel_iterations=parallel)
-            return carries[-1] + tf.reduce_mean(carries, 0)
-        last, carries = gradcheckpoint.scan(lambda h, item: (body(h + item),) * 2, h, items, segment=pick % 3 or None)
-        return last + tf.reduce_mean(carries, 0)
+        number, draws = next(self._scans), parallel == 1 and self._form != "bare"
+        if self._form == "ours":
+            with same_draws.seeding_scan(number) if draws else contextlib.nullcontext():
+                last, ys = gradcheckpoint.scan(
+                    lambda h, item: (body(h + item),) * 2, h, items, segment=pick % 3 or None
+                )
+            return last + tf.reduce_mean(ys, 0)
+        drawing = same_draws.as_in_scan(number) if draws else contextlib.nullcontext
+
+        def step(h, element):
+            with drawing(element[0]):
+                return body(h + element[1])
+
+        def loop(h, items):
+            return tf.scan(step, (tf.range(tf.shape(items)[0]), items), h, parallel_iterations=parallel)
+
+        ys = (tf.function(loop, autograph=False) if tf.executing_eagerly() else loop)(h, items)  # as `scan` is traced
+        return ys[-1] + tf.reduce_mean(ys, 0)
 
     def _op(self, name: str, pick: int, earlier: list) -> tf.Tensor:
         h, other, kernel = earlier[-1], earlier[max(-2 - pick, -len(earlier))], self.kernels[pick % KERNELS]
         if name in fused_steps.NAMES:
             return fused_steps.apply(name, pick, h, other, self)
+        if name in changing_steps.NAMES:
+            return changing_steps.apply(name, pick, h, other, self)
         ops = {
             "dense": lambda: tf.tanh(h @ kernel),
             "fused": lambda: tf.nn.elu(tf.nn.bias_add(h @ kernel, self.bias)),
@@ -340,14 +302,16 @@ class Model:
             "slice": lambda: tf.concat([tf.sin(h[2:]), other[:2]], 0),
             "power": lambda: tf.tanh(h) ** (2 + pick % 2),
             "product": lambda: 0.7 * (tf.cos(h) * other) * 1.1,
-            "shift": lambda: tf.tanh(h + self.shift),
+            "shift": lambda: tf.tanh(h + self.shift.read_value() if "update" in self._names else h + self.shift),
             "memory": lambda: tf.tanh(h + tf.gather(self.memory, self.ids)),
         }
-        return ops[name]()
+        with self.in_order(h) if name in ("shift", "memory") else contextlib.nullcontext():
+            return ops[name]()
 
     def _stateless(self, h: tf.Tensor, pick: int) -> tf.Tensor:
         with tf.name_scope(f"{runtimes.LOOSE_DRAW}{next(self._draws)}" if pick >= PICKS else "draw"):
-            return gradcheckpoint.stateless_dropout(h, 0.25, [pick, self.ids[-1]])
+            dropout = tf.nn.experimental.stateless_dropout if self._form == "bare" else gradcheckpoint.stateless_dropout
+            return dropout(h, 0.25, [pick, self.ids[-1]])
 
     def _called(self, h: np.ndarray) -> np.int64:
         self.python_calls.append(h.shape)
