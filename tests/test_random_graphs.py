@@ -1,5 +1,7 @@
 """A seeded share of the random graphs that tools/fuzz_graphs.py checks, and the faults that it has found."""
 
+import itertools
+
 import hypothesis
 import pytest
 
@@ -35,7 +37,7 @@ def test_random_graphs_keep_the_promises():
 
 
 def test_random_functions_keep_the_promises():
-    tallies = [fuzz_graphs.examine(recipe) for recipe in fuzz_graphs.draw(function_recipes.recipes, 12, 0)[:12]]
+    tallies = [fuzz_graphs.examine(recipe) for recipe in itertools.islice(function_recipes.draw(0), 12)]
     assert not any(tally["failed"] for tally in tallies)
     assert sum(tally["graphs"] for tally in tallies) >= 6
 

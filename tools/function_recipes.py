@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Iterator
-
-from hypothesis import strategies as st
 
 import gradcheckpoint
 from tools import changing_steps
 from tools import random_graphs as graphs
 from tools.random_graphs import DRAWS, LOOPS, WRAPPERS, Recipe, flatten
 
-_OPS = [*graphs.OPS, *changing_steps.NAMES, "shift", "memory", "memory"]
-_BLOCKS = ["recompute", "cond", "scan", "loop", "recompute", "call", "scope", "case", "recompute", "sequence"]
+_CHANGING = [*changing_steps.NAMES, "shift", "shift", "memory", "memory", "state", "dropout", "dropout"]
+_BLOCKS = ["recompute", "recompute", "recompute", "scan", "scan", "cond", "case", "loop", "sequence", "call", "scope"]
+_TAPES = [*graphs.TAPES, "eager", "eager", "saved"]
 
 
-def _nested(blocks: list[tuple[str, int, tuple]], innermost: tuple) -> tuple:
-    """Put each block inside the one before it, with its own steps ahead of it or after it."""
-    steps = innermost
-    for name, pick, beside in reversed(blocks):
-        steps = ((name, pick, steps), *beside) if len(steps) % 2 else (*beside, (name, pick, steps))
+def _op(rng: random.Random) -> tuple:
+    return rng.choice(rng.choice([graphs.OPS, _CHANGING])), rng.randrange(graphs.PICKS)
+
+
+def _nest(rng: random.Random) -> tuple:
+    """Return up to three blocks, one inside the other. Each may have a step ahead of it or after it."""
+    steps = tuple(_op(rng) for _ in range(rng.randint(2, 3)))
+    for _ in range(rng.choices([1, 2, 3], [4, 4, 1])[0]):  # Deep ones take many seconds each.
+        block = rng.choice(_BLOCKS), rng.randrange(graphs.PICKS), steps
+        steps = rng.choice([(block,), (block,), (_op(rng), block), (block, _op(rng))])
     return steps
+
+
+def _tree(rng: random.Random, depth: int, most: int) -> tuple:
+    def block():
+        return (
+            rng.choice(rng.choice([_BLOCKS, _BLOCKS, graphs.BLOCKS])),
+            rng.randrange(graphs.PICKS),
+            _tree(rng, depth - 1, 3),
+        )
+
+    return tuple(block() if depth and rng.random() < 0.5 else _op(rng) for _ in range(rng.randint(most - 2, most)))
 
 
 def _updated(steps: tuple, pick: int) -> tuple:
@@ -42,24 +58,21 @@ def _is_worth_a_trial(recipe: Recipe) -> bool:
     return graphs.has_gradient(recipe) and not (takes_minutes and entry in graphs.TAPES)
 
 
-def _recipes(flavours: tuple, entries: tuple) -> st.SearchStrategy:
-    pick = st.integers(0, graphs.PICKS - 1)
-    block = st.tuples(st.sampled_from(_BLOCKS), pick, graphs.steps_of(0, 0, 1, _OPS))
-    nests = st.builds(_nested, st.lists(block, min_size=1, max_size=3), graphs.steps_of(0, 2, 3, _OPS))
-    trees = graphs.steps_of(3, 2, 4, _OPS, [*_BLOCKS, *graphs.BLOCKS[4:]]).filter(graphs.is_quick)
-    return st.builds(
-        Recipe,
-        flavour=st.sampled_from(flavours),
-        entry=st.sampled_from(entries),
-        unknown_rows=st.booleans(),
-        v1_shapes=st.booleans(),
-        steps=st.builds(_updated, nests | trees, pick),
-    )
-
-
-recipes = (_recipes(("functional",), graphs.TAPES) | _recipes(graphs.FLAVOURS, graphs.ENTRIES)).filter(
-    _is_worth_a_trial
-)
+def draw(seed: int) -> Iterator[Recipe]:
+    """Yield recipes without end. Hypothesis favours the first of its choices, and would seldom reach most entries."""
+    rng = random.Random(seed)
+    while True:
+        is_nest, is_tape = rng.random() < 0.7, rng.random() < 0.55
+        steps = _nest(rng) if is_nest else _tree(rng, 3, 4)
+        recipe = Recipe(
+            _updated(steps, rng.randrange(graphs.PICKS)),
+            "functional" if is_tape else rng.choice(graphs.FLAVOURS),
+            rng.choice(_TAPES if is_tape else graphs.ENTRIES),
+            unknown_rows=rng.random() < 0.5,
+            v1_shapes=rng.random() < 0.25,
+        )
+        if (is_nest or graphs.is_quick(steps)) and _is_worth_a_trial(recipe):
+            yield recipe
 
 
 def _wrapped(steps: tuple, around: tuple = ()) -> Iterator[tuple[str, tuple]]:

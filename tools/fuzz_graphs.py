@@ -35,23 +35,18 @@ def checker(recipe: Recipe) -> Any:
     return tape_promises if recipe.entry in random_graphs.TAPES else promises
 
 
-def _at_any_depth(steps: tuple) -> set[tuple]:
-    return {part for step in steps for part in (step, *(_at_any_depth(step[2]) if len(step) > 2 else ()))}
-
-
-def draw(recipes: hypothesis.strategies.SearchStrategy, count: int, seed: int) -> list[Recipe]:
+def draw(count: int, seed: int) -> list[Recipe]:
     """Return about ``count`` recipes. Hypothesis follows many with a slight change of them, and those are left out."""
     found: list[Recipe] = []
-    parts = set if recipes is random_graphs.recipes else _at_any_depth
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=5 * count, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
-    @hypothesis.given(recipes)
+    @hypothesis.given(random_graphs.recipes)
     def collect(recipe):
-        steps = parts(recipe.steps)
-        if len(steps) > 2 and all(len(steps.intersection(parts(other.steps))) < 2 for other in found[-10:]):
+        steps = set(recipe.steps)
+        if len(steps) > 2 and all(len(steps.intersection(other.steps)) < 2 for other in found[-10:]):
             found.append(recipe)
 
     collect()
@@ -67,7 +62,8 @@ def _shorter(steps: tuple) -> Iterator[tuple]:
 def _simpler(recipe: Recipe) -> Iterator[Recipe]:
     yield from (dataclasses.replace(recipe, steps=steps) for steps in _shorter(recipe.steps))
     for field in dataclasses.fields(recipe)[1:]:
-        if getattr(recipe, field.name) != field.default:
+        is_fixed = field.name == "flavour" and recipe.entry in random_graphs.TAPES
+        if getattr(recipe, field.name) != field.default and not is_fixed:
             yield dataclasses.replace(recipe, **{field.name: field.default})
 
 
@@ -105,7 +101,7 @@ def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
             if (excuse := _excuse(recipe, error)) is not None:
                 return collections.Counter([excuse])
             smallest, cause = shrink(recipe, mode, loaded, error)
-            message = f"{type(cause).__name__}: {str(cause)[:400]}"
+            message = f"{type(cause).__name__}: {' '.join(str(getattr(cause, 'message', cause)).split())[-400:]}"
             print(f"FAILED in mode {mode}, {loaded=}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
             tally["failed"] = 1
             break
@@ -158,11 +154,11 @@ def main() -> int:
     parser.add_argument("--onednn", choices=("on", "off"), default="on", help="whatever the machine's default is")
     arguments = parser.parse_args()
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(arguments.onednn == "on"))  # for the worker, which starts afresh
-    recipes = function_recipes.recipes if arguments.functions else random_graphs.recipes
+    recipes = function_recipes.draw(arguments.seed) if arguments.functions else draw(arguments.count, arguments.seed)
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
     worker = Worker()
-    for recipe in draw(recipes, arguments.count, arguments.seed):
+    for recipe in recipes:
         if tally["graphs"] == arguments.count or time.monotonic() > deadline:
             break
         if not {*arguments.without}.isdisjoint(random_graphs.flatten(recipe.steps)):

@@ -45,11 +45,11 @@ class Recipe:
     runtime: str = "default"  # one of runtimes.RUNTIMES; a step under a tape always has the default
 
 
-def steps_of(depth: int, least: int, most: int, ops: list = OPS, blocks: list = BLOCKS) -> st.SearchStrategy:
+def _steps(depth: int, least: int, most: int) -> st.SearchStrategy:
     pick = st.integers(0, PICKS - 1)
-    step = st.tuples(st.sampled_from(ops), pick)
+    step = st.tuples(st.sampled_from(OPS), pick)
     if depth:
-        step |= st.tuples(st.sampled_from(blocks), pick, steps_of(depth - 1, 1, 3, ops, blocks))
+        step |= st.tuples(st.sampled_from(BLOCKS), pick, _steps(depth - 1, 1, 3))
     return st.lists(step, min_size=least, max_size=most).map(tuple)
 
 
@@ -78,7 +78,7 @@ recipes = st.builds(
     entry=st.sampled_from(ENTRIES),
     unknown_rows=st.booleans(),
     v1_shapes=st.booleans(),
-    steps=steps_of(3, 3, 5).filter(is_quick),
+    steps=_steps(3, 3, 5).filter(is_quick),
 ).filter(has_gradient)
 
 
