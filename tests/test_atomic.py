@@ -83,7 +83,7 @@ STAGES = [
     (engine, "build_report", 1),
     (engine, "apply_loop_plans", 1),
     (apply, "verify_plan", 1),
-    (private, "create_op", 1),
+    (private, "inherit", 1),
     (copier.Copier, "make", 5),
     (private, "set_input", 1),
     (private, "set_input", 6),

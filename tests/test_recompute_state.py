@@ -409,6 +409,21 @@ def test_a_function_that_asks_may_differ_with_a_warning(mode):
     assert (loss, gradients) == (6.0, [5.0])
 
 
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("kind", ["order", "custom_gradient"])
+def test_a_subtle_difference_in_a_function_that_asks_is_noticed(kind, place):
+    def block(h):
+        a, b = (1, 2) if is_recomputing() else (2, 1)
+        return place(lambda h: tf.sin(h * a) * b if kind == "order" else scaled_gradient(h, a))(h)
+
+    def model(variable):
+        x = variable(values(3))
+        return lambda: tf.reduce_sum(recompute_grad(block)(x * 1.0)), [x]
+
+    with pytest.warns(CheckpointWarning, match="computes its results in another way"):
+        run("function", model)
+
+
 @pytest.mark.parametrize("mode", ["session", "function"])
 def test_a_function_that_asks_is_copied_if_a_second_call_would_draw_anew(mode):
     def make_noisy():

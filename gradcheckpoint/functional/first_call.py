@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.functional import variables
-from gradcheckpoint.functional.comparison import Outline
+from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.trace import aliases
 from gradcheckpoint.graph import private, private_tape, walk

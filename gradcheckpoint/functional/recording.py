@@ -11,10 +11,8 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import numbers
-import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +21,7 @@ import tensorflow as tf
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.functional import effects, variables
 from gradcheckpoint.functional.call import Call, tensors_in
-from gradcheckpoint.functional.comparison import CONSTANT, STORED, TENSOR, Expressions
+from gradcheckpoint.functional.comparison import CONSTANT, STORED, TENSOR, Expressions, describe_closure
 from gradcheckpoint.graph import private_eager, private_tape
 from gradcheckpoint.graph.facts import Kind, kind_of
 
@@ -138,26 +136,8 @@ class _Watcher:
     def _note_custom_gradient(self, arguments: Any, result: Any, gradient: Callable[..., Any]) -> None:
         if not self._is_paused:
             results = tensors_in(result)
-            detail = frozenset([("gradient function", self._describe(gradient, 3))])
+            detail = frozenset([("gradient function", describe_closure(gradient, self.expression))])
             self._note(results, "tf.custom_gradient", detail, [*results, *tensors_in(arguments)])
-
-    def _describe(self, value: Any, depth: int) -> Hashable:
-        """Describe a function by its code and by what it closes over, which may scale the gradient."""
-        if private_tape.is_eager(value):
-            return self.expression(value)
-        if value is None or isinstance(value, (numbers.Number, str)):
-            return repr(value)
-        if isinstance(value, np.ndarray):
-            return hashlib.blake2b(value.tobytes()).digest()
-        parts: Sequence[Any] = ()
-        if isinstance(value, (list, tuple)):
-            parts = value
-        elif isinstance(value, functools.partial):
-            parts = [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, types.FunctionType):
-            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-            parts = [id(value.__code__), *(value.__defaults__ or ()), *cells]
-        return type(value), *(self._describe(part, depth - 1) for part in (parts if depth else ()))
 
     def _version(self, handles: Sequence[int]) -> int:
         return sum(self._versions[handle] for handle in handles)

@@ -18,10 +18,10 @@ import tensorflow as tf
 from gradcheckpoint.errors import CheckpointWarning
 from gradcheckpoint.functional import backward, context, effects, gates, variables
 from gradcheckpoint.functional.call import tensors_in
-from gradcheckpoint.functional.comparison import Outline
 from gradcheckpoint.functional.draws import Draws
 from gradcheckpoint.functional.first_call import FirstCall, Source
 from gradcheckpoint.functional.link import link
+from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import USES_A_TABLE
 from gradcheckpoint.functional.trace import Trace, aliases
 from gradcheckpoint.graph import marks, pins, private, private_tape

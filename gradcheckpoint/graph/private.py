@@ -104,10 +104,10 @@ def function_defs(graph: tf.Graph, names: Iterable[str] | None = None) -> list[A
 def add_function(graph: tf.Graph, definition: Any) -> str:
     """Let the ops of ``graph`` call a ``FunctionDef``, under a new name that starts with its own. Return that name."""
     definition.signature.name += f"_{ops.uid()}"
-    with graph.as_default(), tf.init_scope():  # a tf.function looks its functions up in the eager context
-        defined = function._from_definition(definition)
+    defined = function._from_definition(definition)
     graph._add_function(defined)
-    return definition.signature.name
+    with graph.as_default():  # Reading this adds the function to the eager context, where a tf.function looks it up.
+        return defined.definition.signature.name
 
 
 def context_of(op: tf.Operation) -> Any:

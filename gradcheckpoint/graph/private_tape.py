@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import backprop_util, context, record, tape, wrap_function
-from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, random_seed
+from tensorflow.python.framework import auto_control_deps_utils, func_graph, op_def_registry, ops, random_seed
 from tensorflow.python.ops import control_flow_util, handle_data_util, resource_variable_ops, variable_scope, while_v2
 
 from gradcheckpoint.graph import patches, private
@@ -155,6 +155,15 @@ def global_seed() -> int | None:
 def set_gradient(op: tf.Operation, function: Callable[..., Any]) -> None:
     """Give one op its own gradient. Unlike a registered one, it is freed with the graph and is not saved with it."""
     op._gradient_function = function
+
+
+def custom_gradient_of(node: Any) -> Callable[..., Any] | None:
+    """The gradient function that ``tf.custom_gradient`` or ``gradient_override_map`` has given to a ``NodeDef``."""
+    name = node.attr["_gradient_op_type"].s.decode() if "_gradient_op_type" in node.attr else None
+    try:
+        return None if name is None else ops.gradient_registry.lookup(name)
+    except LookupError:
+        return None
 
 
 def mark_read_only(op: tf.Operation) -> None:
