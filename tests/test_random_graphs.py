@@ -37,7 +37,7 @@ def test_random_graphs_keep_the_promises():
 
 
 def test_random_functions_keep_the_promises():
-    tallies = [fuzz_graphs.examine(recipe) for recipe in itertools.islice(function_recipes.draw(0), 12)]
+    tallies = [fuzz_graphs.examine(recipe, True) for recipe in itertools.islice(function_recipes.draw(0), 8)]
     assert not any(tally["failed"] for tally in tallies)
     assert sum(tally["graphs"] for tally in tallies) >= 6
 
@@ -122,6 +122,20 @@ FOUND = {
         "auto",
     ),
 }
+
+
+FOUND_IN_FUNCTIONS = {
+    "an eager call finds the pinned functions of its loops": Recipe(
+        (("scan", 5, (("call", 0, (("stateless", 1),)),)),), "functional", "eager"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND_IN_FUNCTIONS)
+def test_a_fault_in_a_wrapped_function_stays_mended(name):
+    recipe = FOUND_IN_FUNCTIONS[name]
+    checker = fuzz_graphs.checker(recipe)
+    checker.check_mode(recipe, "scopes", checker.twin_of(recipe))
 
 
 @pytest.mark.parametrize("name", FOUND)

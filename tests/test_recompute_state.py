@@ -180,6 +180,13 @@ def test_an_update_of_a_reference_variable_happens_once():
     compare("session_ref", model, steps=3)
 
 
+def test_a_scan_says_that_it_cannot_update_a_reference_variable():
+    with tf.Graph().as_default():
+        total = tf.compat.v1.Variable(0.0, use_resource=False)
+        with pytest.raises(GradientError, match="updates a reference variable"):
+            scan(lambda carry, x: (carry, total.assign_add(x)), None, tf.ones([3]))
+
+
 @pytest.mark.parametrize("mode", SOME)
 def test_a_lookup_in_a_table_that_changes(mode):
     def model(wrap, variable):

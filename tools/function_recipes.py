@@ -90,6 +90,8 @@ def is_documented_refusal(recipe: Recipe, error: Exception) -> bool:
         return False
     wrapped = list(_wrapped(recipe.steps))
     names = {name for name, _ in wrapped}
+    if recipe.flavour == "reference" and "updates a reference variable" in str(error):
+        return any("scan" in inside for _, inside in wrapped)
     if recipe.entry.startswith("eager"):
         if names & {*changing_steps.PYTHON_STATE, "unrecorded"}:
             return True

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from gradcheckpoint.edit import synthetic
+from gradcheckpoint.errors import GradientError
 from gradcheckpoint.functional import context, variables
 from gradcheckpoint.functional.draws import Draws, StepSeeds, derived_seed, fresh_seed
 from gradcheckpoint.graph import pins, private_backward, private_tape, walk
@@ -72,7 +74,15 @@ class TracedStep:
             self.y_layout = tf.nest.map_structure(lambda leaf: None if leaf is None else 0, y)
             return [*carry, *ys]
 
-        return private_tape.trace_once("scan_step", flat, self._specs)
+        try:
+            return private_tape.trace_once("scan_step", flat, self._specs)
+        except TypeError as error:
+            if re.search(r"expected types \(\[tf\.\w+_ref", str(error)) is None:
+                raise
+            raise GradientError(
+                f"{self.name} updates a reference variable, which the step of a scan cannot do. Make the variable "
+                "with use_resource=True, or return the new value in the carry and assign it after the scan."
+            ) from error
 
     def _outside(self, function: Callable[..., tf.Tensor], *arguments: Any) -> tf.Tensor:
         # Each eager call is traced anew, and under a global seed a new trace would draw the same number.
