@@ -37,7 +37,7 @@ class _State(threading.local):
 
 
 _state = _State()
-_hoisted: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
+_hoisted: weakref.WeakKeyDictionary[tf.Graph, list[int]] = weakref.WeakKeyDictionary()
 
 
 def replaying(on: bool) -> contextlib.AbstractContextManager[None]:
@@ -71,8 +71,10 @@ def drawn_seed(draw: tf.Operation) -> tf.Tensor:
     seeds = {"seed": draw.get_attr("seed"), "seed2": draw.get_attr("seed2")}
     if home is not draw.graph and any(seeds.values()):
         # Each branch numbers its ops' seeds from 0, which would give every layer the same noise.
-        _hoisted[home] = _hoisted.get(home, 0) + 1
-        seeds["seed2"] += _hoisted[home] << 32
+        # The seeds of wrapped calls, which use the upper bits, are counted apart so that they shift no other draw.
+        is_ours, counts = seeds["seed2"] >> 32 > 0, _hoisted.setdefault(home, [0, 0])
+        counts[is_ours] += 1
+        seeds["seed2"] += counts[is_ours] << (48 if is_ours else 32)
     return tf.raw_ops.RandomUniformInt(shape=[2], minval=0, maxval=2**31 - 1, name="seed", **seeds)
 
 
