@@ -125,6 +125,17 @@ FOUND = {
 
 
 FOUND_IN_FUNCTIONS = {
+    "a scan in a scan reads a reference variable": Recipe((("scan", 4, (("scan", 4, (("gelu", 0),)),)),), "reference"),
+    "a scan in a loop reads a table that changes": Recipe(
+        (("loop", 0, (("scan", 1, (("lookup", 3),)),)), ("update", 0))
+    ),
+    "a scan in a loop has a generator": Recipe((("sequence", 3, (("scan", 3, (("generator", 3),)),)),)),
+    "a scan in a loop reads a variable that the loop updates": Recipe(
+        (("loop", 0, (("scan", 1, (("memory", 3),)), ("update", 0))),)
+    ),
+    "a wrapped call in a branch shifts no draw of a scope": Recipe(
+        (("cond", 2, (("scope", 5, (("recompute", 3, (("dropout", 2),)),)),)),), "functional"
+    ),
     "an eager call finds the pinned functions of its loops": Recipe(
         (("scan", 5, (("call", 0, (("stateless", 1),)),)),), "functional", "eager"
     ),

@@ -180,6 +180,19 @@ def test_an_update_of_a_reference_variable_happens_once():
     compare("session_ref", model, steps=3)
 
 
+def test_a_scan_in_a_switch_merge_loop_refuses_an_update_that_may_come_at_any_time():
+    def model(variable):
+        x, mean = variable(values(2)), variable(values(2, seed=1), trainable=False)
+
+        def block(h):
+            return scan(lambda h, _: (tf.sin(h * mean), None), h, tf.range(2))[0]
+
+        return lambda: tf.reduce_sum(in_a_loop(block)(x * 1.0) * mean.assign(mean * 2)), [x]
+
+    with pytest.raises(GradientError, match="may update its variable at any time"):
+        run("session_v1", model)
+
+
 def test_a_scan_says_that_it_cannot_update_a_reference_variable():
     with tf.Graph().as_default():
         total = tf.compat.v1.Variable(0.0, use_resource=False)

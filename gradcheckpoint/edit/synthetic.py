@@ -34,7 +34,8 @@ def unpack_bits(bits: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
 
 def deep_copy(x: tf.Tensor) -> tf.Tensor:
     """Return ``x`` in a buffer of its own."""
-    with x.graph.gradient_override_map({"DeepCopy": "Identity"}):  # it has no gradient of its own
+    graph = tf.compat.v1.get_default_graph() if tf.inside_function() else x.graph
+    with graph.gradient_override_map({"DeepCopy": "Identity"}):  # it has no gradient of its own
         return tf.raw_ops.DeepCopy(x=x)
 
 

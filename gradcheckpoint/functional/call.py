@@ -40,6 +40,10 @@ class Call:
             "and keep caches outside the function.",
         )
 
+    def warn_kept(self, what: str, cause: str) -> None:
+        message = f"{self.name}: the tensors of {what} are kept and not recomputed, as {cause}"
+        warnings.warn(message, CheckpointWarning, stacklevel=1)
+
     def warn_of(self, difference: str) -> None:
         """A function that reads ``is_recomputing`` may differ on purpose, so this is no error."""
         message = (

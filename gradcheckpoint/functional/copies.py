@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from gradcheckpoint.edit import clone, synthetic
-from gradcheckpoint.errors import CheckpointWarning
 from gradcheckpoint.functional import effects, gates, kept, variables
 from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.region import Region
@@ -71,10 +69,6 @@ class Copies:
             self._snapshots[id(tensor)] = value
         return self._snapshots[id(tensor)]
 
-    def warn(self, what: str, cause: str) -> None:
-        message = f"{self.region.call.name}: the tensors of {what} are kept and not recomputed, as {cause}"
-        warnings.warn(message, CheckpointWarning, stacklevel=1)
-
     def finish(self, has_branches: bool) -> None:
         """Call this when the backward pass is complete."""
         for op, copy in self._made.items():
@@ -83,7 +77,7 @@ class Copies:
                 private_loops.attach_functions(copy)
         for op, width in self._widths.items():
             if len(op.outputs) > width:
-                self.warn(marks.describe(op), self.selection.causes[op])
+                self.region.call.warn_kept(marks.describe(op), self.selection.causes[op])
         with self.placed():
             self.gate.pass_on_after(self._reference_readers, has_branches)
 

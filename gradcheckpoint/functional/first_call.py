@@ -106,6 +106,11 @@ def _value_before(region: Region, handle: tf.Tensor, users: list[tf.Operation]) 
     if known:
         return known[0]
     before = variables.read(handle)
+    if region.call.needs_second_call:  # It has no other way, so its loops and this read wait for the same updates.
+        inputs = [x for x in region.trace.inputs(region.trace.ops) if x.dtype != tf.resource]
+        private.add_controls(before.op, [tf.identity(x).op for x in inputs])
+        for op in users:
+            private.add_controls(op, [before.op] if op.type == "ReadVariableOp" else [])
     if not variables.writers(handle, region.trace.ops.__contains__):
         return before
     with private_tape.stop_recording():

@@ -58,11 +58,8 @@ def scan(step: Step, init: Any, xs: Any, *, segment: int | None = None) -> tuple
     def prepare(carry: list[tf.Tensor], sequences: list[tf.Tensor]) -> Any:
         with tf.name_scope("scan"):
             traced = TracedStep(_FlatStep(step, name, init, xs), carry, sequences, is_eager)
-            loop = functools.partial(_scan, traced, segment)
-            if private_tape.enclosing_loop(tf.compat.v1.get_default_graph()) is None:
-                last, ys = loop(carry, sequences)
-            else:  # The gradient of a Switch/Merge loop cannot stack the tensor lists of ours, so it makes them anew.
-                last, ys = recompute.run(Call(loop, name, ((carry, sequences), {}), needs_second_call=True))
+            is_in_a_loop = private_tape.enclosing_loop(tf.compat.v1.get_default_graph()) is not None
+            last, ys = (_scan_in_a_loop if is_in_a_loop else _scan)(traced, segment, carry, sequences)
         return _pack(init, last), _pack(traced.y_layout, ys)
 
     return (tf.function(prepare, autograph=False) if is_eager else prepare)(carry, sequences)
@@ -133,6 +130,26 @@ def _scan(
         start = tf.constant(0)
     _, carry, ys = _loop(one_segment, windows.count, windows.count, carry, ys, at_once=1, start=start)
     return carry, [windows.join(y, spec) for y, spec in zip(ys, y_specs)]
+
+
+def _scan_in_a_loop(
+    step: TracedStep, segment: int | None, carry: list[tf.Tensor], sequences: list[tf.Tensor]
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """The gradient of a Switch/Merge loop cannot stack the tensor lists of our loops, so it has to run them anew."""
+    call = Call(functools.partial(_scan, step, segment), step.name, ((carry, sequences), {}), needs_second_call=True)
+    if step.only_reads_variables:
+        return recompute.run(call)
+    call.warn_kept("the scan", "it lies in a Switch/Merge loop, and its step has a side effect or reads a table")
+    count, run_step = tf.shape(sequences[0])[0], step.for_this_call()
+    rows = [tf.TensorArray(x.dtype, count, element_shape=x.shape[1:]).unstack(x) for x in sequences]
+
+    def one_step(index: tf.Tensor, carry: list[tf.Tensor], ys: list[tf.TensorArray]) -> Any:
+        carry, y = run_step(index, carry, [row.read(index) for row in rows])
+        return index + 1, carry, [array.write(index, value) for array, value in zip(ys, y)]
+
+    ys = [tf.TensorArray(spec.dtype, count, element_shape=spec.shape) for spec in step.y_specs]
+    _, carry, ys = tf.while_loop(lambda index, *_: index < count, one_step, [0, carry, ys], parallel_iterations=1)
+    return carry, [array.stack() for array in ys]
 
 
 def _as_call(function: Callable[..., Any]) -> Callable[..., Any]:

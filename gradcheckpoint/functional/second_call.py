@@ -24,7 +24,7 @@ from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import USES_A_TABLE
 from gradcheckpoint.functional.trace import Trace, aliases
-from gradcheckpoint.graph import marks, pins, private, private_tape
+from gradcheckpoint.graph import marks, pins, private, private_backward, private_tape, walk
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
 
@@ -38,6 +38,8 @@ def link_results(first: FirstCall) -> list[tf.Tensor]:
 
     def gradients(upstream: list[Any], watched: list[bool] | None) -> list[Any]:
         cause = None if region.call.needs_second_call else _why_not_again(first)
+        if region.call.needs_second_call:
+            _refuse_races(first)
         if cause is not None:
             message = f"{region.call.name} is not called again with is_recomputing=True, as {cause}. Its ops are copied"
             warnings.warn(message, CheckpointWarning, stacklevel=1)
@@ -77,6 +79,22 @@ def _why_not_again(first: FirstCall) -> str | None:
         if may_race and variable is not None and id(handle) in read and backward.request().writers(variable):
             return "it uses a variable that the forward pass updates, in an order that is not fixed"
     return None
+
+
+def _refuse_races(first: FirstCall) -> None:
+    """Raise if an update could come between a call in a Switch/Merge loop and the read of a variable for it."""
+    for source in first.sources:
+        if source.before is None:
+            continue
+        for writer in backward.request().writers(source.aliases[0]):
+            is_before = writer in walk.ancestors([source.before.op])
+            is_after = writer in walk.descendants(end.op for end in first.region.trace.ends)
+            # In a loop, an update must come after one iteration's call and before the next one's.
+            if not (all if private_backward.loops_around(writer) else any)([is_before, is_after]):
+                raise first.region.call.refusal(
+                    f"it lies in a Switch/Merge loop, and {marks.describe(writer)} may update its variable at any time",
+                    "Have the update wait for the results of the scan, or the carry of the scan wait for the update.",
+                )
 
 
 def _gradients(first: FirstCall, upstream: list[Any], wanted: list[int], *, by_tape: bool) -> dict[int, Any]:

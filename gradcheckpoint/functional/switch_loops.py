@@ -32,7 +32,7 @@ def recompute(copies: Copies, request: kept.Request) -> None:
         if cause is None:
             _copy(copies, ops, count)
         else:
-            copies.warn(f"the loop {loop.name}", cause)
+            copies.region.call.warn_kept(f"the loop {loop.name}", cause)
 
 
 def _needed(copies: Copies, loop: Any, count: tf.Operation) -> dict[tf.Operation, None]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.errors import GradientError
-from gradcheckpoint.functional import context, variables
+from gradcheckpoint.functional import context, effects, variables
 from gradcheckpoint.functional.draws import Draws, StepSeeds, derived_seed, fresh_seed
 from gradcheckpoint.graph import pins, private_backward, private_tape, walk
 
@@ -40,6 +40,8 @@ class TracedStep:
         unwritten = [outer for outer, inner in handles if not variables.writers(inner, lambda op: True)]
         self.read_only = [handle for handle in unwritten if private_tape.variable_spec(handle) is not None]
         self.may_overlap = len(unwritten) == len(handles)
+        is_pure = not any(map(effects.unrepeatable, needed))
+        self.only_reads_variables = is_pure and len(self.read_only) == len(handles)
         # An update changes a reference variable under every tensor that points into it.
         references = [outer for outer, _ in graph.captures if variables.reference_behind(outer) is not None]
         self._stand_ins = {id(tensor): synthetic.deep_copy(tensor) for tensor in references}
