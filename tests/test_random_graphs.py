@@ -125,6 +125,9 @@ FOUND = {
 
 
 FOUND_IN_FUNCTIONS = {
+    "XLA knows the constants of a step's gradient": Recipe(
+        (("scan", 4, (("late", 3), ("reshape", 0), ("slice", 0))),), "functional", "compiled"
+    ),
     "a scan in a scan reads a reference variable": Recipe((("scan", 4, (("scan", 4, (("gelu", 0),)),)),), "reference"),
     "a scan in a loop reads a table that changes": Recipe(
         (("loop", 0, (("scan", 1, (("lookup", 3),)),)), ("update", 0))

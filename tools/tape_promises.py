@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import gradcheckpoint
 from tools import promises, runtimes
-from tools.random_graphs import TRACED_TAPES, Model, Recipe
+from tools.random_graphs import TRACED_TAPES, Model, Recipe, flatten
 
 
 @dataclasses.dataclass
@@ -144,7 +144,8 @@ def check_mode(recipe: Recipe, mode: str, twin: Outcome, loaded: bool = False) -
     except gradcheckpoint.BudgetError:
         return False
     report = ours.report
-    if mode == "budget":
+    # A tape cannot see through a Defun, so such a step may have no gradient to rewrite.
+    if mode == "budget" and (report is not None or "defun" not in flatten(recipe.steps)):
         assert report.peak_after <= report.peak_before * promises.BUDGET_SHARE / 100, "the budget is exceeded"
     _compare(recipe, ours, twin)
     return bool(report and report.recomputed)

@@ -16,13 +16,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.functional import gates, kept, switch_loops
+from gradcheckpoint.functional import gates, kept, step_constants, switch_loops
 from gradcheckpoint.functional.call import tensors_in
 from gradcheckpoint.functional.copies import Copies
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.trace import aliases
 from gradcheckpoint.graph import differentiate, private_backward, private_tape
 from gradcheckpoint.graph.facts import ENTERS, SWITCHES
+from gradcheckpoint.graph.functions import CALLERS
 
 _installed = contextlib.ExitStack()
 
@@ -51,6 +52,8 @@ def _follow(take: Callable[[], Any], targets: Any, sources: Any, *, by_tape: boo
     token = _current.set(running)
     try:
         with running.hooks:
+            if of_body:
+                running.hooks.enter_context(step_constants.remade(kept.tensors_of(targets)))
             gradients = take()
     finally:
         _current.reset(token)
@@ -131,7 +134,8 @@ class _Pass:
         for earlier, later in zip(self._stages, self._stages[1:]):
             first, second = earlier.copies, later.copies
             if (first.graph, first.loop, first.gate.device) == (second.graph, second.loop, second.gate.device):
-                awaited = _made_since(earlier.start, second.gate.ready)
+                # One result of a call, a cond or a loop can be there long before the others.
+                awaited = {op for op in _made_since(earlier.start, second.gate.ready) if op.type not in CALLERS}
                 with second.placed():
                     second.gate.wait_for(_results(earlier.readers, live - awaited), self._has_branches)
         last = self._stages[-1]

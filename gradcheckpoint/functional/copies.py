@@ -12,10 +12,9 @@ from gradcheckpoint.edit import clone, synthetic
 from gradcheckpoint.functional import effects, gates, kept, variables
 from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.region import Region
+from gradcheckpoint.functional.step_constants import SMALL
 from gradcheckpoint.graph import cycles, marks, pins, private, private_backward, private_loops, private_tape
 from gradcheckpoint.graph.functions import CALLERS, WHILES
-
-_SMALL = 1024  # A constant of up to this many elements is made anew in another function, where XLA may need its value.
 
 
 class Copies:
@@ -94,8 +93,8 @@ class Copies:
         op = tensor.op
         if op.type == "EmptyTensorList" and not self.is_beside:  # the stack that a gradient has added to a loop
             return self._clone(op, [self.value(x) for x in op.inputs], []).outputs[0]
-        if op.type == "Const" and op.graph is not self.graph and tensor.shape.num_elements() <= _SMALL:
-            if op not in self._made:
+        if op.type == "Const" and op.graph is not self.graph and tensor.shape.num_elements() <= SMALL:
+            if op not in self._made:  # XLA may need its value.
                 self._made[op] = self._clone(op, [], [])
             return self._made[op].outputs[0]
         return self._around(tensor)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.errors import GradientError
-from gradcheckpoint.functional import context, effects, variables
+from gradcheckpoint.functional import context, effects, step_constants, variables
 from gradcheckpoint.functional.draws import Draws, StepSeeds, derived_seed, fresh_seed
 from gradcheckpoint.graph import pins, private_backward, private_tape, walk
 
@@ -65,6 +65,7 @@ class TracedStep:
 
     def _trace(self) -> Any:
         def flat(seed: tf.Tensor, index: tf.Tensor, *values: tf.Tensor) -> Tensors:
+            step_constants.steps.add(tf.compat.v1.get_default_graph())
             seeds = StepSeeds(seed, index, self._outside)
             seeds.given = self._given_seeds
             with Draws(seeds).swapping(), context.entered(derived_seed(seed, index), False) as inside:
