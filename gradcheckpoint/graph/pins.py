@@ -141,7 +141,7 @@ def _pin_in(node_def: Any, graph: tf.Graph) -> None:
         _pin_body(twin, graph)
         if twin != definition:
             twin.signature.name += "_pinned"
-            function.name = private.add_function(graph, twin)
+            function.name = private.add_twin(graph, function.name, twin)
 
 
 def _pin_body(definition: Any, graph: tf.Graph) -> None:

@@ -101,11 +101,22 @@ def function_defs(graph: tf.Graph, names: Iterable[str] | None = None) -> list[A
         return [graph._functions[name].cached_definition for name in names or graph._functions]
 
 
-def add_function(graph: tf.Graph, definition: Any) -> str:
-    """Let the ops of ``graph`` call a ``FunctionDef``, under a new name that starts with its own. Return that name."""
+class _TracedTwin:
+    """A function with the traced graph of its original, where ``tf.saved_model.save`` looks for custom gradients."""
+
+    def __init__(self, defined: Any, graph: tf.Graph) -> None:
+        self._defined, self.graph = defined, graph
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._defined, name)
+
+
+def add_twin(graph: tf.Graph, original: str, definition: Any) -> str:
+    """Let the ops of ``graph`` call an edited ``FunctionDef`` of the function ``original``. Return its new name."""
     definition.signature.name += f"_{ops.uid()}"
     defined = function._from_definition(definition)
-    graph._add_function(defined)
+    traced = getattr(graph._get_function(original), "graph", None)
+    graph._add_function(defined if traced is None else _TracedTwin(defined, traced))
     with graph.as_default():  # Reading this adds the function to the eager context, where a tf.function looks it up.
         return defined.definition.signature.name
 
