@@ -1,6 +1,7 @@
 """Wrapped functions that would do something else if they were simply called again."""
 
 import functools
+import types
 import warnings
 
 import numpy as np
@@ -28,6 +29,34 @@ def scaled_gradient(h, factor):
     return tf.custom_gradient(lambda h: (tf.identity(h), lambda upstream: upstream * factor))(h)
 
 
+def scaled_by_a_dict(h, factor):
+    options = {"factor": factor}
+    return tf.custom_gradient(lambda h: (tf.identity(h), lambda upstream: upstream * options["factor"]))(h)
+
+
+class Scaler:
+    __slots__ = ("_factor",)
+
+    def __init__(self, factor):
+        self._factor = factor
+
+    @property
+    def factor(self):
+        return self._factor
+
+    def backward(self, upstream):
+        return upstream * self.factor
+
+
+def scaled_by_a_method(h, factor):
+    return tf.custom_gradient(lambda h: (tf.identity(h), Scaler(factor).backward))(h)
+
+
+def scaled_by_an_attribute(h, factor):
+    options = types.SimpleNamespace(factor=factor)
+    return tf.custom_gradient(lambda h: (tf.identity(h), lambda upstream: upstream * options.factor))(h)
+
+
 LATE = {
     "variable": (lambda h, weights: weights, lambda h, w: tf.sin(h * w), "another tensor or variable"),
     "tensor": (lambda h, _: [h * 2, h * 3], lambda h, w: tf.sin(h * w), "another tensor or variable"),
@@ -36,6 +65,9 @@ LATE = {
     "attribute": (lambda *_: [0.1, 0.2], tf.nn.leaky_relu, "LeakyRelu has other attributes: alpha"),
     "stop": (lambda *_: [tf.stop_gradient, tf.identity], lambda h, op: h * op(h), "StopGradient"),
     "custom_gradient": (lambda *_: [2.0, 3.0], scaled_gradient, "custom_gradient"),
+    "gradient_reads_a_dict": (lambda *_: [2.0, 3.0], scaled_by_a_dict, "custom_gradient"),
+    "gradient_reads_an_attribute": (lambda *_: [2.0, 3.0], scaled_by_an_attribute, "custom_gradient"),
+    "gradient_is_a_method": (lambda *_: [2.0, 3.0], scaled_by_a_method, "custom_gradient"),
 }
 
 
@@ -56,6 +88,19 @@ def test_a_closed_over_name_changes_before_the_gradient(mode, kind):
         return forward, [x, *weights]
 
     right_or_refused(mode, model, difference)
+
+
+def test_an_attribute_that_a_custom_gradient_does_not_read_may_change():
+    def model(wrap, variable):
+        x, options = variable(values(8)), types.SimpleNamespace(factor=2.0, calls=0)
+
+        def block(h):
+            options.calls += 1
+            return tf.custom_gradient(lambda h: (tf.sin(h), lambda upstream: upstream * options.factor))(h)
+
+        return lambda: tf.reduce_sum(wrap(block)(x * 1.0)), [x]
+
+    compare("eager", model)
 
 
 @pytest.mark.parametrize("mode", SOME)
@@ -453,13 +498,28 @@ def test_a_function_that_asks_is_copied_if_a_second_call_would_draw_anew(mode):
         noise_is_its_own_gradient(mode, make_noisy)
 
 
-@pytest.mark.parametrize("place", [plain, in_a_scan])
-def test_a_saved_model_has_the_plain_gradients(place, tmp_path):
+def swish_and_dropout(h):
+    """A custom gradient that closes over an intermediate, beside a draw that needs a pin."""
+    return tf.nn.experimental.stateless_dropout(tf.nn.swish(h * 2), 0.3, seed=[1, 2])
+
+
+@pytest.mark.parametrize(
+    ("place", "activation"),
+    [
+        (plain, tf.tanh),
+        (in_a_scan, tf.tanh),
+        (in_a_call, swish_and_dropout),
+        (in_a_scan, swish_and_dropout),
+        (in_a_branch, in_a_call(swish_and_dropout)),
+        (in_a_loop, in_a_call(swish_and_dropout)),
+    ],
+)
+def test_a_saved_model_has_the_plain_gradients(place, activation, tmp_path):
     w = tf.Variable(values(3, seed=1))
     x = tf.constant(values(3))
 
     def layer(h):
-        return tf.tanh(h * w)
+        return activation(h * w)
 
     module = tf.Module()
     module.w = w

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import hashlib
+import inspect
 import numbers
 import types
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -67,20 +69,55 @@ def _differing(old: Any, new: Any) -> str:
     return "inputs or settings"
 
 
-def describe_closure(value: Any, of_tensor: Callable[[tf.Tensor], Hashable], depth: int = 5) -> Hashable:
-    """Describe a function by its code and by what it closes over, which may scale the gradient that it computes."""
+def describe_closure(
+    value: Any, of_tensor: Callable[[tf.Tensor], Hashable], depth: int = 6, names: tuple[str, ...] = ()
+) -> Hashable:
+    """Describe a function by its code and by what it closes over, which may scale the gradient that it computes.
+
+    Of an object, only the attributes in ``names`` count: those that the code of the functions around it mentions.
+    """
     if isinstance(value, tf.Tensor):
         return of_tensor(value)
-    if value is None or isinstance(value, (numbers.Number, str)):
+    if value is None or isinstance(value, (numbers.Number, np.generic, str, enum.Enum, tf.DType)):
         return repr(value)
     if isinstance(value, np.ndarray):
         return hashlib.blake2b(value.tobytes()).digest()
-    parts: Sequence[Any] = ()
+    if isinstance(value, (tf.Variable, types.ModuleType)):
+        return id(value)
+    parts: Iterable[Any]
     if isinstance(value, (list, tuple)):
         parts = value
+    elif isinstance(value, dict):
+        parts = value.values()
     elif isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.MethodType):
+        parts, names = [value.__func__, value.__self__], (*names, *_names_in(value.__func__))
     elif isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
-        parts = [id(value.__code__), *(value.__defaults__ or ()), *cells]
-    return type(value), *(describe_closure(part, of_tensor, depth - 1) for part in (parts if depth else ()))
+        parts = [id(value.__code__), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *cells]
+        names += _names_in(value)
+    else:
+        parts = _attributes_of(value, names)
+    return type(value), *(describe_closure(part, of_tensor, depth - 1, names) for part in (parts if depth else ()))
+
+
+def _names_in(function: Any) -> tuple[str, ...]:
+    codes = [function.__code__] if isinstance(function, types.FunctionType) else []
+    for code in codes:
+        codes += (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    return tuple(name for code in codes for name in code.co_names)
+
+
+def _attributes_of(value: Any, names: tuple[str, ...]) -> list[Any]:
+    """Follow an object's methods and properties to the attributes that they mention, without running any."""
+    pending, found = ["__call__", *names], {}
+    for name in pending:
+        if name not in found:
+            found[name] = part = inspect.getattr_static(value, name, None)
+            pending += _names_in(part.fget if isinstance(part, property) else part)
+    return [
+        getattr(value, name, None) if isinstance(part, types.MemberDescriptorType) else part
+        for name, part in found.items()
+        if part is not None
+    ]

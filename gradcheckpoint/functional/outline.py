@@ -82,7 +82,7 @@ class _Nodes:
             return self._number("If or Case", None, [inputs[0], *branches])
         detail = _attributes(node) | {("output", (group, index))}
         if custom is not None:
-            detail |= {("gradient function", describe_closure(custom, lambda tensor: None, 7))}
+            detail |= {("gradient function", describe_closure(custom, lambda tensor: None, 8))}
         # The twin of a random op gets its seed by another way in the second trace.
         is_twin = pins.is_seeded(node.op) and node.name.rpartition("/")[2].startswith("replay")
         return self._number(node.op, detail, inputs[:1] if is_twin else inputs)

@@ -51,7 +51,10 @@ def trace_call(call: Call, seed: tf.Tensor) -> tuple[Any, Region]:
             with private_tape.following_tapes() as stopped:
                 result = call.run()
     trace.collect()
-    pins.pin_repeated(trace.ops, private_backward.set_attr_keeping_trace)
+    # A tf.function can wait for its gradient to pin its calls, so a SavedModel gets the functions that were traced.
+    can_wait = private_tape.is_whole_function(trace.graph)
+    now = [op for op in trace.ops if not (can_wait and op.type in CALLERS)]
+    pins.pin_repeated(now, private_backward.set_attr_keeping_trace)
 
     tensors = tensors_in(result)
     positions = result_positions(tensors, trace.holds)

@@ -227,6 +227,11 @@ def orders_side_effects(graph: tf.Graph) -> bool:
     return bool(getattr(graph, "_add_control_dependencies", False))
 
 
+def is_whole_function(graph: tf.Graph) -> bool:
+    """Whether ``graph`` is that of a ``tf.function``, and not of a session, a branch or a loop's body."""
+    return graph.building_function and not getattr(graph, "is_control_flow_graph", True)
+
+
 OUTER_CAPTURE = "outer_capture"
 
 
