@@ -139,6 +139,12 @@ FOUND_IN_FUNCTIONS = {
     "a wrapped call in a branch shifts no draw of a scope": Recipe(
         (("cond", 2, (("scope", 5, (("recompute", 3, (("dropout", 2),)),)),)),), "functional"
     ),
+    "a scan that asks and counts has a gradient after loading": Recipe(
+        (("scan", 1, (("asks", 0),)),), "functional", "saved"
+    ),
+    "a scan reads a variable after the update that its carry waits for": Recipe(
+        (("update", 0), ("scan", 5, (("memory", 0),)), ("conv", 3)), "functional", unknown_rows=True
+    ),
     "an eager call finds the pinned functions of its loops": Recipe(
         (("scan", 5, (("call", 0, (("stateless", 1),)),)),), "functional", "eager"
     ),

@@ -169,12 +169,8 @@ def test_recompute_grad_repeats_cudnn_unless_it_draws(dropout):
     with tf.Graph().as_default() as graph:
         weights = v1.Variable(tf.zeros([8 * WIDTH * (WIDTH + 1)]))
         loss = mean_square(gradcheckpoint.recompute_grad(cudnn)(feed(50, 4, WIDTH)[0], weights, dropout))
-        if dropout:
-            with pytest.raises(gradcheckpoint.GradientError, match="CudnnRNNV3"):
-                tf.gradients(loss, weights)
-        else:
-            assert tf.gradients(loss, weights)[0] is not None
-            assert [op.type for op in graph.get_operations()].count("CudnnRNNV3") == 2
+        assert tf.gradients(loss, weights)[0] is not None
+        assert [op.type for op in graph.get_operations()].count("CudnnRNNV3") == (1 if dropout else 2)
 
 
 @pytest.mark.skipif(keras.__version__ < "3", reason="Keras 2 leaves the choice of cuDNN to Grappler")

@@ -105,6 +105,9 @@ def _value_before(region: Region, handle: tf.Tensor, users: list[tf.Operation]) 
     known = [region.call.unchanging[id(alias)] for alias in aliases(handle) if id(alias) in region.call.unchanging]
     if known:
         return known[0]
+    first = users[0]  # as a rule, the snapshot of a call, a cond or a loop
+    if first.type == "ReadVariableOp" and private_tape.orders_side_effects(handle.graph):
+        return first.outputs[0]
     before = variables.read(handle)
     if region.call.needs_second_call:  # It has no other way, so its loops and this read wait for the same updates.
         inputs = [x for x in region.trace.inputs(region.trace.ops) if x.dtype != tf.resource]

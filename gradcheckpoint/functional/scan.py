@@ -104,7 +104,7 @@ def _scan(
     windows = Windows.over(sequences, segment)
     x_specs = [tf.TensorSpec(value.shape[1:], value.dtype) for value in sequences]
     x_lists = [windows.split(value) for value in sequences]
-    unchanging = {id(handle): variables.read(handle) for handle in step.read_only}
+    unchanging = {id(handle): variables.read(handle, [*carry, *sequences, *step.captures]) for handle in step.read_only}
 
     def run_segment(carry: list[tf.Tensor], xs: list[tf.Tensor], number: tf.Tensor) -> Any:
         rows = [tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.shape(x)[1:]) for x in xs]

@@ -39,6 +39,7 @@ class TracedStep:
         handles = [(outer, inner) for outer, inner in graph.captures if outer.dtype == tf.resource]
         unwritten = [outer for outer, inner in handles if not variables.writers(inner, lambda op: True)]
         self.read_only = [handle for handle in unwritten if private_tape.variable_spec(handle) is not None]
+        self.captures = [outer for outer, _ in graph.captures]
         self.may_overlap = len(unwritten) == len(handles)
         is_pure = not any(map(effects.unrepeatable, needed))
         self.only_reads_variables = is_pure and len(self.read_only) == len(handles)

@@ -30,7 +30,8 @@ def taking_snapshots(trace: Trace, known: Mapping[int, tf.Tensor]) -> Iterator[N
         if op_type not in CALLERS or trace.is_skipping or trace.is_inside_another:
             return make(inputs)
         handles = {slot: x for slot, x in enumerate(inputs) if x.dtype == tf.resource}
-        fresh = {slot: read(x) for slot, x in handles.items() if id(x) not in known and private_tape.variable_spec(x)}
+        unknown = {slot: x for slot, x in handles.items() if id(x) not in known and private_tape.variable_spec(x)}
+        fresh = {slot: read(x, inputs) for slot, x in unknown.items()}
         waits = [] if private_tape.orders_side_effects(trace.graph) else [value.op for value in fresh.values()]
         if waits and op_type in WHILES:
             inputs, waits = gates.through_inputs(inputs, waits), []
@@ -48,12 +49,19 @@ def snapshots_of(op: tf.Operation) -> dict[int, tf.Tensor]:
     return getattr(op, _SNAPSHOTS, {})
 
 
-def read(handle: tf.Tensor) -> tf.Tensor:
-    """Return the value of a variable, unseen by any tape."""
+def read(handle: tf.Tensor, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+    """Return the value of a variable, unseen by any tape.
+
+    ``after`` has the inputs of the ops that use the variable. In a session, only these make them wait for an update.
+    """
     spec = private_tape.variable_spec(handle)
     assert spec is not None
+    if after and private_tape.orders_side_effects(tf.compat.v1.get_default_graph()):
+        after = ()
     with private_tape.stop_recording():
-        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype, name="snapshot")
+        waits = [tf.identity(x) for x in after if x.dtype != tf.resource and not private_tape.is_eager(x)]
+        with tf.control_dependencies(waits):
+            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype, name="snapshot")
     value.set_shape(spec.shape)
     return value
 
