@@ -145,6 +145,15 @@ FOUND_IN_FUNCTIONS = {
     "a scan reads a variable after the update that its carry waits for": Recipe(
         (("update", 0), ("scan", 5, (("memory", 0),)), ("conv", 3)), "functional", unknown_rows=True
     ),
+    "a second gradient edits a loop and its copy apart": Recipe(
+        (("recompute", 5, (("scan", 4, ()),)),), "functional", "second_order"
+    ),
+    "a scan copies a reference variable after the update that its carry waits for": Recipe(
+        (("update", 0), ("scan", 0, (("shift", 2),))), "reference"
+    ),
+    "a call in a scan asks and counts in a session": Recipe(
+        (("scan", 3, (("call", 2, (("asks", 2), ("noise", 5))),)),)
+    ),
     "an eager call finds the pinned functions of its loops": Recipe(
         (("scan", 5, (("call", 0, (("stateless", 1),)),)),), "functional", "eager"
     ),

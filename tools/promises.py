@@ -203,8 +203,10 @@ def _run(step: Step, runtime: str = "default") -> tuple[dict, dict]:
     variables = [*model.weights, *model.states, *model.frozen] if step.train else model.states
     reads = [[model.x.graph.as_graph_element(value).name for value in group] for group in (model.counters, variables)]
     runs = {"the step": ([] if step.train else step.present, step.train), "one gradient": (step.present[-1:], [])}
-    # Whether the draws of a call go on from one fetch to the next depends on whether TensorFlow inlines it.
-    starts_anew = "call" in flatten(model.recipe.steps) or _is_traced(model.recipe)
+    # Whether the draws of a call go on from one fetch to the next depends on whether TensorFlow inlines it. The step of
+    # a scan is such a call, and it holds the stateful seeds of a scan inside it.
+    names = flatten(model.recipe.steps)
+    starts_anew = "call" in names or names.count("scan") > 1 or _is_traced(model.recipe)
     ends = tf.nest.flatten([step.present, step.train, reads, step.initializer, [*feeds[0]]])
     graph, config = runtimes.graph_for(runtime, step.graph, ends), runtimes.config_of(runtime)
     with contextlib.ExitStack() as stack:

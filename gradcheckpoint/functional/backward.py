@@ -33,6 +33,7 @@ def install() -> None:
     """Follow every backward pass from now on. One that meets no region is left as it is."""
     _installed.enter_context(private_backward.wrapping_gradients(_follow))
     _installed.enter_context(private_backward.seeing_through_stand_ins())
+    _installed.enter_context(private_backward.naming_rewritten_functions_apart())
 
 
 def request() -> kept.Request:

@@ -11,7 +11,7 @@ from gradcheckpoint.functional import variables
 from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.trace import aliases
-from gradcheckpoint.graph import private, private_tape, walk
+from gradcheckpoint.graph import private, private_backward, private_tape, walk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +120,7 @@ def _value_before(region: Region, handle: tf.Tensor, users: list[tf.Operation]) 
         with tf.control_dependencies([before]), variables.beside(handle):
             (alias,) = tf.identity_n([handle], name="begin_update")
         private_tape.copy_handle_data(handle, alias)
+        private_backward.mark_stand_in(alias.op)
         for op, slot in walk.places_of(handle):
             if op in users:
                 private.set_input(op, slot, alias)

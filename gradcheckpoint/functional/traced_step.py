@@ -45,7 +45,8 @@ class TracedStep:
         self.only_reads_variables = is_pure and len(self.read_only) == len(handles)
         # An update changes a reference variable under every tensor that points into it.
         references = [outer for outer, _ in graph.captures if variables.reference_behind(outer) is not None]
-        self._stand_ins = {id(tensor): synthetic.deep_copy(tensor) for tensor in references}
+        with variables.waiting_for([*carry, *sequences, *self.captures] if references else ()):
+            self._stand_ins = {id(tensor): synthetic.deep_copy(tensor) for tensor in references}
 
     def for_this_call(self) -> Callable[[tf.Tensor, Tensors, Tensors], tuple[Tensors, Tensors]]:
         """Return ``run(index, carry, x)`` for the segment that is being traced."""

@@ -50,20 +50,21 @@ def snapshots_of(op: tf.Operation) -> dict[int, tf.Tensor]:
 
 
 def read(handle: tf.Tensor, after: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-    """Return the value of a variable, unseen by any tape.
-
-    ``after`` has the inputs of the ops that use the variable. In a session, only these make them wait for an update.
-    """
+    """Return the value of a variable, unseen by any tape, as the ops with the inputs ``after`` will see it."""
     spec = private_tape.variable_spec(handle)
     assert spec is not None
-    if after and private_tape.orders_side_effects(tf.compat.v1.get_default_graph()):
-        after = ()
-    with private_tape.stop_recording():
-        waits = [tf.identity(x) for x in after if x.dtype != tf.resource and not private_tape.is_eager(x)]
-        with tf.control_dependencies(waits):
-            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype, name="snapshot")
+    with private_tape.stop_recording(), waiting_for(after):
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype, name="snapshot")
     value.set_shape(spec.shape)
     return value
+
+
+def waiting_for(inputs: Sequence[tf.Tensor]) -> contextlib.AbstractContextManager[Any]:
+    """In a session, an op comes after an update only through its inputs. So must a snapshot that is taken for it."""
+    if not inputs or private_tape.orders_side_effects(tf.compat.v1.get_default_graph()):
+        return contextlib.nullcontext()
+    values = [x for x in inputs if x.dtype != tf.resource and not private_tape.is_eager(x)]
+    return tf.control_dependencies([tf.identity(x) for x in values])
 
 
 def origin(handle: tf.Tensor) -> tf.Tensor:

@@ -57,6 +57,23 @@ def seeing_through_stand_ins() -> contextlib.AbstractContextManager[None]:
     return patches.everywhere(control_flow_util_v2, "resource_input_index", find)
 
 
+def naming_rewritten_functions_apart() -> contextlib.AbstractContextManager[None]:
+    """A gradient edits a loop's or a cond's functions, and adds a fixed suffix to their names.
+
+    An op and its copy start with the same functions, so a second gradient would give two different edits one name.
+    """
+    taken: set[str] = set()
+
+    def create(proceed: Any, graph: Any) -> Any:
+        if graph.name.endswith("_rewritten"):
+            while graph.name in taken:
+                graph.name += "_"
+            taken.add(graph.name)
+        return proceed(graph)
+
+    return patches.everywhere(control_flow_util_v2, "create_new_tf_function", create)
+
+
 def making_ops(
     graph: tf.Graph, wrapper: Callable[[Callable[[Sequence[tf.Tensor]], tf.Operation], str, list[tf.Tensor]], Any]
 ) -> contextlib.AbstractContextManager[None]:
