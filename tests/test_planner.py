@@ -127,13 +127,29 @@ def test_a_shared_kernel_is_summed_as_it_goes():
         assert peak(ours, model.feeds[0]) < 4.5 * MIB
 
 
+def dropout_by_floor(h, rate, keep_prob=None):
+    return h * (tf.floor((keep_prob or 1 - rate) + tf.random.uniform(tf.shape(h))) * (1 / (1 - rate)))
+
+
+def test_a_floor_with_other_values_than_zero_and_one_is_not_packed():
+    def build(setting):
+        h, values = feed(1023, 15)
+        kernels = [setting.variable(15, 15) for _ in range(12)]
+        for kernel in kernels:
+            h = dropout_by_floor(tf.tanh(h @ kernel), 0.3, keep_prob=1.5)
+        return Model(mean_square(h), kernels, [values])
+
+    check(build, PLANNED)
+
+
+@pytest.mark.parametrize("dropout", [tf.nn.dropout, dropout_by_floor])
 @pytest.mark.parametrize("unknown_batch", [False, True])
-def test_dropout_masks_are_kept_as_bits(unknown_batch):
+def test_dropout_masks_are_kept_as_bits(unknown_batch, dropout):
     def build(setting):
         h, values = feed(1023, 15, unknown_batch=unknown_batch)
         kernels = [setting.variable(15, 15) for _ in range(12)]
         for kernel in kernels:
-            h = tf.nn.dropout(tf.tanh(h @ kernel), 0.3)
+            h = dropout(tf.tanh(h @ kernel), 0.3)
         return Model(mean_square(h), kernels, [values])
 
     shapes = {"x": (1023, 15)}

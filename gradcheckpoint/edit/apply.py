@@ -44,9 +44,9 @@ def apply_plan(
             private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in view.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
     # A feed still reaches the readers of a tensor that only passes through an added op.
-    passed_on = {
-        t.name for step in plan.steps if step.node.type in _PASS_ON for t in step.node.inputs if not step.node.placed
-    }
+    passing = [step.node for step in plan.steps if step.node.type in _PASS_ON and not step.node.placed]
+    # Packing would not keep the values of a fed float.
+    passed_on = {t.name for node in passing for t in node.inputs if not (node.type == "PackBits" and t.is_float)}
     bypassed = [tensor for tensor in journal.bypassed if tensor.name not in passed_on]
     return list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
 

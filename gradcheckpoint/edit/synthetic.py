@@ -17,7 +17,7 @@ _SPREAD_BITS = np.array([sum((byte >> bit & 1) << 8 * bit for bit in range(8)) f
 
 
 def pack_bits(mask: tf.Tensor) -> tf.Tensor:
-    """Return a boolean tensor as bytes, with eight elements in each."""
+    """Return a tensor of booleans, or of zeros and ones, as bytes, with eight elements in each."""
     flat = tf.reshape(tf.cast(mask, tf.uint8), [-1])
     if not mask.shape.is_fully_defined() or mask.shape.num_elements() % 8:
         flat = tf.pad(flat, [[0, -tf.size(flat, tf.int64) % 8]])
@@ -25,11 +25,11 @@ def pack_bits(mask: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.bitwise.right_shift(words * _GATHER_BITS, 56), tf.uint8)
 
 
-def unpack_bits(bits: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+def unpack_bits(bits: tf.Tensor, shape: tf.Tensor, dtype: Any = tf.bool) -> tf.Tensor:
     """Undo ``pack_bits``."""
     words = tf.gather(_SPREAD_BITS, tf.cast(bits, tf.int32))
     flat = tf.reshape(tf.bitcast(words, tf.uint8), [-1])[: tf.reduce_prod(tf.cast(shape, tf.int64))]
-    return tf.cast(tf.reshape(flat, shape), tf.bool)
+    return tf.cast(tf.reshape(flat, shape), dtype)
 
 
 def deep_copy(x: tf.Tensor) -> tf.Tensor:
@@ -59,7 +59,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "PackBits": lambda node, mask: pack_bits(mask),
     "Shape": lambda node, x: tf.raw_ops.Shape(input=x),
     "Switch": lambda node, x, predicate: tf.raw_ops.Switch(data=x, pred=predicate),
-    "UnpackBits": lambda node, bits, shape: unpack_bits(bits, shape),
+    "UnpackBits": lambda node, bits, shape: unpack_bits(bits, shape, node.outputs[0].dtype),
     "Zeros": lambda node, shape: tf.fill(shape, tf.zeros([], node.outputs[0].dtype)),
 }
 

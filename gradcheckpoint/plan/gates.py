@@ -13,7 +13,9 @@ Nor may a gate come between two ops that a runtime merges (see ``merges.py``).
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from math import inf
+from operator import and_, or_
 
 from gradcheckpoint.graph.facts import SWITCHES, Kind
 from gradcheckpoint.graph.view import Node, View, synthetic
@@ -101,12 +103,14 @@ def _chain(
     for position, step in enumerate(plan.steps):  # noqa: B007
         node = step.node
         history = histories.setdefault(node.device, [])
-        count, covered, needs = len(history), 0, node.needs
+        count, needs, through = len(history), node.needs, []
         for source in (*step.sources, *(originals[other] for other in node.controls)):
             then, ancestors = after[source]
-            if source.node.device == node.device and count - then < _WINDOW:
-                covered |= ancestors << count - then
+            is_near = source.node.device == node.device and count - then < _WINDOW
+            through.append(ancestors << count - then if is_near else 0)
             needs |= source.needs & ~source.node.needs
+        # A Merge runs as soon as one input is there. In the gradient of a cond, that may be zeros, which come early.
+        covered = reduce(and_, through) if node.type == "Merge" else reduce(or_, through, 0)
         computes = node.kind is not Kind.LOOP and bool(node.reads or node.makes)
         allocates = computes and node.scratch + sum(buffer.nbytes for buffer in node.makes) >= notable
         # Grappler would merge an ungated copy with its original, or regroup an ungated product.

@@ -11,6 +11,7 @@ from gradcheckpoint.graph.view import Node, Tensor, View, readers_of
 DRAWN = "holds a random draw that cannot be replayed"
 EXCLUDED = "made under exclude_scope()"
 ASKED = "listed in keep="
+_MOST_KEPT = 0.9999  # nearer to 1, the sum with a uniform draw might round to 2
 
 _REASONS = {
     Kind.CHOICE: "a discrete choice, which rounding could change",
@@ -58,6 +59,18 @@ def jumps(node: Node) -> bool:
     return facts.jumps(node.type, takes_float, gives_float)
 
 
+def is_mask(tensor: Tensor) -> bool:
+    """Return whether ``tensor`` holds only zeros and ones, as RETURNN's ``floor(keep_prob + uniform)`` does."""
+    if tensor.node.type != "Floor" or tensor.dtype != "float32":
+        return tensor.dtype == "bool"
+    total = tensor.node.inputs[0].node
+    terms = {term.node.type: term for term in total.inputs} if total.type in ("Add", "AddV2") else {}
+    if terms.keys() != {"Const", "RandomUniform"} or terms["Const"].shape:
+        return False
+    values = terms["Const"].node.op.get_attr("value").float_val
+    return len(values) == 1 and 0 <= values[0] <= _MOST_KEPT
+
+
 def _reason(node: Node, inputs_are_exact: bool) -> str | None:
     if jumps(node) and not inputs_are_exact:
         return _REASONS[Kind.CHOICE]
@@ -84,6 +97,6 @@ def _keep_smallest_after_draws(view: View) -> None:
             if not (is_pointwise and reader.forward and reader.makes and reader.reads == (chain[-1],)):
                 break
             chain.append(reader.makes[0])
-        smallest = min(reversed(chain), key=lambda tensor: tensor.nbytes)
+        smallest = min(reversed(chain), key=lambda tensor: (tensor.nbytes, not is_mask(tensor)))
         for tensor in chain[: chain.index(smallest) + 1]:
             tensor.node.kept = DRAWN

@@ -7,6 +7,7 @@ from math import prod
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.view import Tensor, View, readers_of, spec, synthetic
 from gradcheckpoint.plan.changes import Changes, reroute
+from gradcheckpoint.plan.keeps import is_mask
 
 
 def packable_masks(view: View, notable: int) -> list[Tensor]:
@@ -16,7 +17,7 @@ def packable_masks(view: View, notable: int) -> list[Tensor]:
         for node in view.nodes
         if node.forward and node.kept and node.kind is Kind.STEP and node.scope != ""
         for tensor in node.makes
-        if tensor.dtype == "bool" and not tensor.kept and tensor.size >= max(notable // 4, 1024)
+        if is_mask(tensor) and not tensor.kept and tensor.size >= max(notable // 4, 1024)
     ]
 
 
