@@ -76,6 +76,13 @@ def gradients_from_checkpoints(
     return _gradients(parse_options(keep=list(checkpoints)), (ys, xs, grad_ys), arguments, only_keep=True)
 
 
+def rewrite_request(request: Request) -> Report:
+    """Rewrite a step of a session's graph whose options are parsed already. For hosts; not public."""
+    analysis = _analyze(request)
+    analysis.apply()
+    return analysis.report
+
+
 @contextlib.contextmanager
 def installed(
     *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None

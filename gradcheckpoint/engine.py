@@ -129,6 +129,17 @@ def analyze_request(request: Request) -> Analysis:
     return replace(best, around=around)
 
 
+def plain_peak(request: Request) -> int:
+    """Return the predicted peak of the step as it is, which takes far less time than a plan."""
+    view = _read(request)
+    _classify(view, request)
+    return _as_it_is(view).peak
+
+
+def _as_it_is(view: View) -> Timeline:
+    return Timeline(Schedule.of(order.eager_order(view), view.fetches))
+
+
 def _read(request: Request) -> View:
     shapes = names.sized_tensors(request.losses[0].graph, request.options.shapes)
     return read(request.losses, request.targets, shapes, request.closed)
@@ -150,7 +161,7 @@ def _analyze_view(
     tick()
     conditions, in_loops = _classify(view, request)
     notable = buffers.notable_size(view.nodes)
-    before = Timeline(Schedule.of(order.eager_order(view), view.fetches))
+    before = _as_it_is(view)
     is_scoped = options.memory is None and not request.only_keep
     warnings = advice.idle_scopes(graph, _with_bodies(view), options.scopes, is_scoped)
 
@@ -170,7 +181,7 @@ def _analyze_view(
         if must_fit and planner.stacked_bytes() > (budget or 0):
             raise BudgetError("the stacks alone exceed the budget")
         loops, effort = planner.finish(options.memory is not None), planner.effort
-        after = Timeline(Schedule.of(order.eager_order(view), view.fetches))
+        after = _as_it_is(view)
         wants_more = wants_more or (budget is not None and budget < after.peak)  # a scope in a loop may raise the peak
     must_inline = not all(loop.is_placed for loop in loops)
     if wants_more or find_scoped().recomputed:

@@ -57,8 +57,8 @@ def parse_options(memory: Any = None, scopes: Any = None, shapes: Any = None, ke
 
 def parse_memory(value: Any) -> Memory | None:
     """Check a ``memory=`` value."""
-    if value is None:
-        return None
+    if value is None or isinstance(value, Memory):
+        return value
     if _is_integer(value) and value > 0:
         return Memory(nbytes=min(int(value), _MOST_BYTES))
     text = value.strip().lower() if isinstance(value, str) else ""
@@ -73,6 +73,17 @@ def parse_memory(value: Any) -> Memory | None:
         if unit in _UNITS and amount * _UNITS[unit] >= 1 and (_UNITS[unit] > 1 or "." not in match[1]):
             return Memory(nbytes=min(int(amount * _UNITS[unit]), _MOST_BYTES))
     raise ConfigError(f"memory must be {_ALLOWED}; got {show(value)}")
+
+
+def memory_setting(value: Any) -> int | str | None:
+    """Return the ``memory=`` value for a config's ``gradient_checkpoint``, or raise ``ValueError``."""
+    if isinstance(value, bool):
+        return "auto" if value else None
+    try:
+        parse_memory(value)
+    except ConfigError as error:
+        raise ValueError(f"must be true, false or a memory value: {error}") from error
+    return value
 
 
 def _is_integer(value: Any) -> bool:

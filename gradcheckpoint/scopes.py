@@ -35,8 +35,13 @@ def scope(name: Any = None, *, replay_random: bool = True) -> Any:
     return _scope(name, replay_random)
 
 
+def resumed_scope(name: str) -> Any:
+    """All blocks of one ``name`` in a graph are one scope. For hosts; not public."""
+    return _scope(name, True, number=0)
+
+
 @contextlib.contextmanager
-def _scope(name: str | None, replay_random: bool) -> Iterator[None]:
+def _scope(name: str | None, replay_random: bool, number: int | None = None) -> Iterator[None]:
     global _warned_of_eager
     if tf.executing_eagerly():
         if not _warned_of_eager:
@@ -48,7 +53,7 @@ def _scope(name: str | None, replay_random: bool) -> Iterator[None]:
     hooks.check_scopes()
     graph = tf.compat.v1.get_default_graph()
     # The number of ops so far tells scopes of one name apart, and is the same each time the program runs.
-    mark = f"{name or graph.get_name_scope() or 'scope'}#{graph.version}"
+    mark = f"{name or graph.get_name_scope() or 'scope'}#{graph.version if number is None else number}"
     with private.attr_scope(graph, marks.SCOPE, marks.encode(mark)), replaying(replay_random):
         yield
 

@@ -13,7 +13,7 @@ LAYERS = [
     "graph measure options",
     "plan",
     "edit microbatches report",
-    "engine files functional scopes",
+    "engine files functional scopes trials",
     "finished",
     "api tracing",
     "__init__",

@@ -1,166 +1,107 @@
-"""Measures a training step that RETURNN's own engine builds: without scopes, with RETURNN's, and with gradcheckpoint.
+"""Trains the RETURNN examples through `python -m returnn`, with and without gradcheckpoint, and measures every step.
 
-python tools/benchmark_returnn.py [--models linear] [--modes returnn ours]
+python tools/benchmark_returnn.py [--models conformer] [--modes returnn ours]
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import copy
-import itertools
-import runpy
+import json
+import os
+import re
+import subprocess
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import numpy as np
-import tensorflow as tf
-from returnn.config import Config, global_config_ctx
-from returnn.log import log
-from returnn.tf.engine import Engine
-from returnn.tf.updater import Updater
-from returnn.tf.util import basic, gradient_checkpoint
-from returnn.util.basic import BackendEngine, BehaviorVersion
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from gradcheckpoint import measure
-from gradcheckpoint.hosts.returnn import install
-
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-MODES = ("plain", "returnn", "ours", "ours-auto")
-NOISE = {"param_variational_noise": 0.01, "param_dropout": 0.1}
-FEATURES, CLASSES = 80, 50
+ROOT = Path(__file__).resolve().parents[1]
+MODELS = {name: f"returnn_{name}.py" for name in ("conformer", "blstm", "attention", "frontend")}
+MODELS["linear"] = "returnn_config.py"
+# What stands in place of a config's call of install().
+MODES = {
+    "returnn": "reports = without_install()",
+    "ours": r"reports = \g<0>",
+    "auto": 'reports = install(memory="auto")',
+}
+PROLOGUE = f"""import sys
+sys.path.append({str(ROOT)!r})
+from tools.benchmark_returnn import without_install, watch
+watch(config)
+"""
 
 
-@dataclass(frozen=True)
-class Model:
-    network: dict[str, Any]
-    batch: int
-    time: int
+def without_install() -> list[Any]:
+    """RETURNN's TensorFlow backends refuse the frontend's scopes, so its own run goes without them."""
+    from returnn.frontend._backend import Backend
+
+    Backend.gradient_checkpoint_scope = staticmethod(contextlib.nullcontext)
+    return []
 
 
-@dataclass(frozen=True)
-class Result:
-    peak_bytes: int
-    losses: list[float]
-    gradients: dict[str, np.ndarray]  # Of the first step, read from Adam's moving average.
-    op_names: list[str]
+def watch(config: Any, held: contextlib.ExitStack = contextlib.ExitStack()) -> None:  # noqa: B008
+    """Make the draws repeatable, and write the figures of each training step to ``steps.jsonl``."""
+    import tensorflow as tf
 
+    from gradcheckpoint.hosts.returnn.comparison import repeatable_draws
 
-def linear(width: int = 1024) -> Model:
-    layer = {"class": "linear", "n_out": width, "activation": "tanh", **NOISE}
-    network = {f"ff{i}": {**layer, "from": f"ff{i - 1}" if i else "data"} for i in range(20)}
-    return Model({**network, "output": {"class": "softmax", "from": "ff19", "loss": "ce"}}, batch=2, time=16)
+    held.enter_context(repeatable_draws())
+    run: Callable[..., Any] = tf.compat.v1.Session.run
 
-
-def conformer(blocks: int = 4, batch: int = 8, time: int = 100) -> Model:
-    """The example's blocks with noise on every layer but batch norm, then two layers that share, and an LSTM."""
-    example = runpy.run_path(str(EXAMPLES / "conformer.py"))
-    block, width = copy.deepcopy(example["BLOCK"]), example["WIDTH"]
-    for module in block.values():
-        for layer in module.get("subnetwork", {}).values():
-            if layer["class"] != "batch_norm":  # RETURNN would put noise on its running averages too, and fail.
-                layer.update(NOISE)
-    network = {"block0": {"class": "linear", "from": "data", "n_out": width, **NOISE}}
-    for i in range(blocks):
-        network[f"block{i + 1}"] = {"class": "subnetwork", "from": f"block{i}", "subnetwork": copy.deepcopy(block)}
-    tied = {"class": "linear", "n_out": width, "activation": "tanh", **NOISE}
-    network["first"] = {**tied, "from": f"block{blocks}"}
-    network["second"] = {**tied, "from": "first", "reuse_params": "first"}
-    network["lstm"] = {"class": "rec", "from": "second", "unit": "standardlstm", "n_out": width, **NOISE}
-    return Model({**network, "output": {"class": "softmax", "from": "lstm", "loss": "ce", **NOISE}}, batch, time)
-
-
-@contextlib.contextmanager
-def mode_set(mode: str, shapes: dict[str, tuple[int, ...]] | None = None) -> Iterator[None]:
-    """Run RETURNN in one of ``MODES``, and put it back as it was."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(vars(gradient_checkpoint)))
-        for owner, name in ((Engine, "create_network"), (Updater, "create_optim_op")):
-            stack.enter_context(mock.patch.object(owner, name, vars(owner)[name]))
-        if mode == "plain":
-            gradient_checkpoint.gradient_checkpoint_scope = contextlib.nullcontext
-            gradient_checkpoint.gradient_checkpoint_exclude_scope = contextlib.nullcontext
-        elif mode != "returnn":
-            install(memory="auto" if mode == "ours-auto" else None, shapes=shapes)
-        yield
-
-
-@contextlib.contextmanager
-def repeatable_draws() -> Iterator[None]:
-    """Give each draw a key of its own. RETURNN's layers take theirs from one generator in whatever order they run."""
-    create, keys = basic.StatelessRandomSeed.create, itertools.count()
-
-    def create_repeatably(*, shape: Any) -> Any:
-        with basic.default_control_flow_ctx(), basic.reuse_name_scope("generators", absolute=True):
-            generator = tf.random.Generator.from_key_counter(next(keys), [0, 0], "philox")
-        return create(shape=shape, generator=generator)
-
-    with mock.patch.object(basic.StatelessRandomSeed, "create", create_repeatably):
-        yield
-
-
-def start_returnn() -> None:
-    measure.enable_statistics()  # TensorFlow reads it when it first makes a device.
-    log.initialize(verbosity=[0])
-    BackendEngine.select_engine(engine=BackendEngine.TensorFlowNetDict)
-    BehaviorVersion.set(24)
-
-
-def run(model: Model, mode: str) -> Result:
-    extern_data = {"data": {"dim": FEATURES}, "classes": {"dim": CLASSES, "sparse": True}}
-    config = Config(
-        {"extern_data": extern_data, "network": copy.deepcopy(model.network), "optimizer": {"class": "adam"}}
-    )
-    shapes = {"data": (model.batch, model.time, FEATURES), "classes": (model.batch, model.time)}
-    with mode_set(mode, shapes), global_config_ctx(config):
-        engine = Engine(config)
-        engine.init_train_from_config(config)
-        network, updater, session = engine.network, engine.updater, engine.tf_session
-        fetches = {"step": updater.get_optim_op(), **network.get_fetches_dict(config)}
-        updater.init_optimizer_vars(session)
-        updater.set_learning_rate(1e-4, session)
-        engine.check_uninitialized_vars()
-
-        random = np.random.default_rng(0)
-        arrays = {
-            "data": random.standard_normal(shapes["data"]),
-            "classes": random.integers(CLASSES, size=shapes["classes"]),
+    def measured(session: Any, fetches: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not (isinstance(fetches, dict) and {"optim_op", "optim"} & fetches.keys()):
+            return run(session, fetches, *arguments, **keywords)
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        resident, start = tf.config.experimental.get_memory_info("CPU:0")["current"], time.perf_counter()
+        results = run(session, fetches, *arguments, **keywords)
+        step = {
+            "loss": float(results["loss"]),
+            "seconds": time.perf_counter() - start,
+            "peak": tf.config.experimental.get_memory_info("CPU:0")["peak"] - resident,
+            "predicted": [(report.peak_before, report.peak_after) for report in config.typed_dict["reports"]],
         }
-        feed = {network.train_flag: True, network.extern_data.get_batch_info().dim: model.batch}
-        for key, array in arrays.items():
-            feed[network.extern_data.data[key].placeholder] = array
-            feed[network.extern_data.data[key].get_sequence_lengths()] = [model.time] * model.batch
+        with open("steps.jsonl", "a") as file:
+            print(json.dumps(step), file=file)
+        return results
 
-        losses = []
+    tf.compat.v1.Session.run = measured
 
-        def step() -> None:
-            losses.append(float(session.run(fetches, feed)["loss"]))
 
-        step()
-        moments = session.run(
-            {variable.op.name: updater.get_slot(variable, "m") for variable in updater.trainable_vars}
-        )
-        gradients = {name: 10 * moment for name, moment in moments.items()}
-        result = Result(measure.peak_bytes(step), losses, gradients, [op.name for op in session.graph.get_operations()])
-        engine.finalize()
-    return result
+def train(source: str, mode: str, folder: Path) -> list[dict[str, Any]]:
+    """Return the figures of each step of a config, trained in ``folder``."""
+    (folder / "config.py").write_text(PROLOGUE + re.sub(r"(?m)^install\(.*\)$", MODES[mode], source))
+    environment = {**os.environ, "TF_CPU_ALLOCATOR_USE_BFC": "true"}
+    command = [sys.executable, "-m", "returnn", "config.py"]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    (folder / "log").write_text(done.stdout + done.stderr)
+    if done.returncode:
+        raise RuntimeError(f"RETURNN failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    return [json.loads(line) for line in (folder / "steps.jsonl").read_text().splitlines()]
 
 
 def main() -> None:
-    models = {"linear": linear, "conformer": conformer}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(models), default=list(models))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--modes", nargs="+", choices=list(MODES), default=["returnn", "ours"])
+    parser.add_argument("--add", default="", metavar="LINE", help="a line to add at the end of each config")
     arguments = parser.parse_args()
-    start_returnn()
-    for name, mode in itertools.product(arguments.models, arguments.modes):
-        print(f"{name:<12}{mode:<12}{run(models[name](), mode).peak_bytes / 2**20:8.1f} MiB", flush=True)
+    for name in arguments.models:
+        source = f"{(ROOT / 'examples' / MODELS[name]).read_text()}{arguments.add}\n"
+        for mode in arguments.modes:
+            with tempfile.TemporaryDirectory() as folder:
+                steps = train(source, mode, Path(folder))
+            first, later = steps[0]["peak"] / 2**20, max(step["peak"] for step in steps[1:]) / 2**20
+            predicted = "".join(
+                f", predicted {after / 2**20:.0f} (plain {before / 2**20:.0f})"
+                for before, after in steps[0]["predicted"]
+            )
+            losses = " ".join(f"{step['loss']:.6g}" for step in steps[:6])
+            seconds = min(step["seconds"] for step in steps)
+            peaks = f"MiB: first {first:.0f}, later {later:.0f}{predicted}"
+            print(f"{name:<10}{mode:<8} {peaks}; {seconds:.2f} s; losses {losses}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import dataclasses
 import os
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.files import paths
 from gradcheckpoint.options import parse_options
 from gradcheckpoint.quoting import show
-from gradcheckpoint.report import stored
-
-if TYPE_CHECKING:
-    from gradcheckpoint.network import Config
 
 _LARGEST_COUNT = 2**24
 _MOST_DIGITS = 100  # int() refuses thousands
@@ -53,18 +44,3 @@ def check_option(**option: object) -> None:
     except ConfigError as error:
         cause = str(error).partition(" ")[2]  # argparse names the flag, in place of the option
         raise argparse.ArgumentTypeError(cause) from error
-
-
-def load_config(path: str, memory: int | str | None) -> Config:
-    """Load a config file, with ``--memory`` in place of its own setting."""
-    from gradcheckpoint.network import load
-
-    try:
-        # What a Python config prints must not get into a result.
-        with contextlib.redirect_stdout(sys.stderr):
-            config = load(path)
-    except ConfigError:
-        if path.lower().endswith(".json") and os.path.isfile(path) and stored.is_report(paths.read_bytes(Path(path))):
-            raise ConfigError(f"{path} is a stored report, which only `inspect` reads") from None
-        raise
-    return config if memory is None else dataclasses.replace(config, memory=memory)

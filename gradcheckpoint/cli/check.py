@@ -58,7 +58,6 @@ def _show(title: str, faults: list[str]) -> None:
 def _checks(step: Step) -> Iterator[tuple[str, list[str]]]:
     """Yield each check's title and faults, those that need least first."""
     from gradcheckpoint.graph import walk
-    from gradcheckpoint.options import parse_options
     from gradcheckpoint.plan.buffers import notable_size
     from gradcheckpoint.report import advice, faults
     from gradcheckpoint.report.merged import undone_copies
@@ -79,8 +78,7 @@ def _checks(step: Step) -> Iterator[tuple[str, list[str]]]:
 
     analysis = step.analyze(step.memory)
     notable = notable_size(analysis.view.nodes)
-    patterns = parse_options(scopes=step.arguments.scopes).scopes
-    idle = advice.idle_scopes(step.graph, analysis.view, patterns, required=False)
+    idle = advice.idle_scopes(step.graph, analysis.view, step.options.scopes, required=False)
     useless = faults.useless_scopes(analysis.view, analysis.before, analysis.after, step.originals, notable)
     yield "scopes that save nothing", idle + useless
 

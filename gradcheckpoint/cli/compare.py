@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradcheckpoint.cli.arguments import count, load_config, memory
+from gradcheckpoint.cli.arguments import count, memory
+from gradcheckpoint.cli.configs import batch_of, load_config
 from gradcheckpoint.cli.step_arguments import BATCH, TIME, errors_as_flags, refuse, shape
 from gradcheckpoint.sizes import format_bytes
 
@@ -27,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="CONFIG|MODEL", help="a .json config; a .py or .config file, which is executed; a .keras model")
     add("--batch", type=count, metavar="N", help=f"examples in a batch (default: {BATCH})")
-    add("--time", type=count, metavar="N", help=f"for a config: frames in a sequence (default: {TIME})")
+    add(
+        "--time",
+        type=count,
+        metavar="N",
+        help=f"for a config: frames in a sequence (default: {TIME}, or RETURNN's limits)",
+    )
     add(
         "--shape",
         action="append",
@@ -65,12 +71,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _compare_config(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Comparison:
     refuse(arguments, ("shape",), "is for Keras models; size the inputs of a network config with --batch and --time")
-    from gradcheckpoint.network.comparison import compare
+    from gradcheckpoint.network import Config, comparison
 
     config = load_config(arguments.file, arguments.memory)
-    batch, time = arguments.batch or BATCH, arguments.time or TIME
     with errors_as_flags():
-        return compare(config, batch=batch, time=time, steps=arguments.steps, progress=progress)
+        if isinstance(config, Config):
+            batch, time = arguments.batch or BATCH, arguments.time or TIME
+            return comparison.compare(config, batch=batch, time=time, steps=arguments.steps, progress=progress)
+        from gradcheckpoint.hosts.returnn.comparison import compare
+
+        return compare(config, lambda inputs: batch_of(arguments, inputs), arguments.steps, progress)
 
 
 def _compare_model(arguments: argparse.Namespace, progress: Callable[[str], None]) -> Comparison:

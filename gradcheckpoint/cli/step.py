@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import sys
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from gradcheckpoint.cli.arguments import load_config
+from gradcheckpoint.cli.configs import batch_of, load_config
 from gradcheckpoint.cli.step_arguments import BATCH, CONFIG_SUFFIXES, TIME, errors_as_flags, refuse
 from gradcheckpoint.engine import Analysis, Request, analyze_request
 from gradcheckpoint.errors import ConfigError, GradientError
@@ -20,7 +22,10 @@ from gradcheckpoint.files import load, parse, roles
 from gradcheckpoint.graph import defs
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.read import InsideLoopError
-from gradcheckpoint.options import parse_options
+from gradcheckpoint.options import Memory, Options, parse_memory, parse_options
+
+if TYPE_CHECKING:
+    from gradcheckpoint.hosts.returnn.building import ConfigFile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +35,8 @@ class Step:
     arguments: argparse.Namespace
     graph: tf.Graph
     collections: roles.Collections
-    memory: int | str | None
-    shapes: dict[str, tuple[int, ...]]
+    memory: int | str | Memory | None
+    options: Options  # all but the memory
     file: parse.GraphFile | None = None
 
     @cached_property
@@ -47,9 +52,9 @@ class Step:
         """For each copy that the file holds already, the op that it recomputes."""
         return defs.originals(self.file.graph_def) if self.file else {}
 
-    def analyze(self, memory: int | str | None) -> Analysis:
+    def analyze(self, memory: int | str | Memory | None) -> Analysis:
         targets = self.targets  # first, as a lack of gradients matters more than which loss is meant
-        options = parse_options(memory, self.arguments.scopes, self.shapes, self.arguments.keep)
+        options = dataclasses.replace(self.options, memory=parse_memory(memory))
         try:
             # In eager mode, reading a function of the file would register it for the whole process.
             with errors_as_flags(), self.graph.as_default():
@@ -78,18 +83,54 @@ def open_step(arguments: argparse.Namespace, path: Path, data: bytes) -> Step:
         return _from_config(arguments, path)
     refuse(arguments, ("batch", "time"), "is for network configs; size the inputs of a graph with --shape")
     file = parse.parse(path, data)
-    return Step(arguments, load.load(file), file.collections(), arguments.memory, dict(arguments.shape), file)
+    collections = {**roles.returnn_collections(file.graph_def), **file.collections()}
+    if roles.returnn_collections(file.graph_def) and importlib.util.find_spec("returnn"):
+        _load_native_ops(file)
+    return Step(arguments, load.load(file), collections, arguments.memory, _options(arguments), file)
+
+
+def _options(arguments: argparse.Namespace, shapes: Mapping[Any, Any] | None = None) -> Options:
+    return parse_options(None, arguments.scopes, {**(shapes or {}), **dict(arguments.shape)}, arguments.keep)
+
+
+def _load_native_ops(file: parse.GraphFile) -> None:
+    if missing := load.unknown_types(file):
+        from gradcheckpoint.hosts.returnn import native
+
+        with contextlib.redirect_stdout(sys.stderr):  # RETURNN tells of each op that it compiles.
+            native.load(missing)
 
 
 def _from_config(arguments: argparse.Namespace, path: Path) -> Step:
-    from gradcheckpoint.network import build
+    from gradcheckpoint.network import Config, build
 
     config = load_config(str(path), arguments.memory)
+    if not isinstance(config, Config):
+        return _from_returnn(arguments, config)
     with contextlib.redirect_stdout(sys.stderr):  # Users' layer classes may print.
         network = build(config)
         train_op = network.minimize(tf.compat.v1.train.AdamOptimizer())
     assert network.loss is not None
     sized = network.shapes(arguments.batch or BATCH, arguments.time or TIME)
-    shapes = {**{tensor.name: shape for tensor, shape in sized.items()}, **dict(arguments.shape)}
+    options = _options(arguments, {tensor.name: shape for tensor, shape in sized.items()})
     collections = {"losses": [network.loss.name], "train_op": [train_op.name]}
-    return Step(arguments, network.graph, collections, network.options.get("memory"), shapes)
+    return Step(arguments, network.graph, collections, network.options.get("memory"), options)
+
+
+def _from_returnn(arguments: argparse.Namespace, file: ConfigFile) -> Step:
+    """Without ``--batch`` and ``--time``, the plan is the one that ``install`` makes."""
+    from gradcheckpoint.hosts.returnn.building import build
+
+    step, flags, own = build(file).step, _options(arguments), file.options
+    is_sized = bool(arguments.batch or arguments.time)
+    shapes = flags.shapes if is_sized else own.shapes + flags.shapes
+    batch = batch_of(arguments, step.inputs) if is_sized or not (shapes or step.inputs.largest_batches()) else None
+    with errors_as_flags():
+        request, batch = step.request(
+            Options(own.memory, own.scopes + flags.scopes, shapes, own.keep + flags.keep), batch
+        )
+    if batch:
+        print(f"gradcheckpoint: planning for {batch}", file=sys.stderr)
+    with step.loss.graph.as_default():
+        collections = {"losses": [step.loss.name], "train_op": [tf.group(*step.targets, name="train").name]}
+    return Step(arguments, step.loss.graph, collections, request.options.memory, request.options)

@@ -36,10 +36,18 @@ def load(file: GraphFile) -> tf.Graph:
     return graph
 
 
-def _check_types(file: GraphFile) -> None:
+def unknown_types(file: GraphFile) -> dict[str, str]:
+    """Return the types of op that neither TensorFlow nor the file defines, each with the name of one such op."""
     functions = {function.signature.name for function in file.graph_def.library.function}
     examples = {node.op: node.name for node in all_nodes(file.graph_def)}
-    missing = [type_ for type_ in examples if type_ not in functions and private_files.op_def(type_) is None]
+    return {
+        type_: op for type_, op in examples.items() if type_ not in functions and private_files.op_def(type_) is None
+    }
+
+
+def _check_types(file: GraphFile) -> None:
+    examples = unknown_types(file)
+    missing = list(examples)
     if "" in missing:
         raise ConfigError(f"{file.path} is cut off or damaged: the op {examples['']!r:.80} has no type")
     if missing:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,13 @@ from gradcheckpoint.graph.facts import Kind, kind_of
 Collections = Mapping[str, Sequence[str]]
 
 _CANDIDATES = 5
+
+
+def returnn_collections(graph_def: Any) -> dict[str, list[str]]:
+    """RETURNN lists neither its loss nor its step, but it gives the step a fixed name and a summary to the loss."""
+    steps = [node.name for node in graph_def.node if re.fullmatch(r"optim_and_step_incr(_\d+)?", node.name)]
+    losses = [node.input[1] for node in graph_def.node if node.name == "objective/objective" and len(node.input) == 2]
+    return {"train_op": steps[-1:], "losses": losses} if steps else {}
 
 
 def find_losses(graph: tf.Graph, collections: Collections, given: Sequence[str]) -> list[tf.Tensor]:

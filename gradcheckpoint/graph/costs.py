@@ -12,7 +12,7 @@ from math import log2, prod
 
 import numpy as np
 
-from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.graph.facts import RECURRENT, Kind
 from gradcheckpoint.graph.view import Node, Tensor
 
 _PER_BYTE = 2.5
@@ -47,9 +47,9 @@ def _flops(node: Node, elements: int) -> float:
     if "FFT" in node.type:
         return 10 * elements * log2(elements + 1)
     shapes = [tensor.shape for tensor in (*node.inputs, node.outputs[0]) if tensor.is_float]
-    if "Block" in node.type:  # a recurrent cell: each row of the input meets every weight matrix
+    if node.type in RECURRENT:
         rows = prod(shapes[0][:-1])
-        weights = shapes[2:4] if "GRU" in node.type else shapes[3:4]
+        weights = [shapes[position] for position in RECURRENT[node.type]]
         return (4.0 if "Grad" in node.type else 2.0) * rows * sum(map(prod, weights))
     if len(shapes) < 3 or not all(shapes):
         return elements
@@ -70,9 +70,9 @@ def scratch(node: Node) -> int:
     if node.type in ("Conv2DBackpropFilter", "Conv2DBackpropInput") and "CPU" in node.device and not _has_onednn():
         return _patches(node)
     if node.type == "PackBits":
-        return 2 * node.inputs[0].nbytes
+        return 2 * prod(node.inputs[0].shape)
     if node.type == "UnpackBits":
-        return 2 * node.outputs[0].nbytes
+        return 2 * prod(node.outputs[0].shape)
     return 0
 
 

@@ -101,6 +101,10 @@ COMPARES = frozenset(
 )
 # Where an index comes twice, a GPU keeps whichever write happens to be the last.
 UNORDERED = frozenset({"TensorScatterUpdate"})
+# Recurrent ops. Each row of the first float input meets the weight matrices at these positions among the float inputs.
+RECURRENT: dict[str, tuple[int, ...]] = {
+    type_: (2, 3) if "GRU" in type_ else (3,) for type_ in KINDS if "Block" in type_
+}
 # The kernel hands its input on when the output has as many elements.
 ALIAS_IF_SAME_SIZE = frozenset({"BroadcastTo", "Mean", "Pad", "Slice", "StridedSlice", "Sum", "Tile"})
 # Along the first axis, these hand on a part of their input's buffer.
@@ -109,6 +113,13 @@ SLICES = frozenset({"Slice", "Split", "SplitV", "StridedSlice", "Unpack"})
 OVERWRITES = frozenset(
     {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "LogSoftmax", "MaxPoolGrad", "Softmax"}
 )
+
+
+def add_row(type_: str, kind: Kind, weights: tuple[int, ...] = ()) -> None:
+    """Class an op that a host brings along. ``weights`` is its entry in ``RECURRENT``, if it has one."""
+    KINDS[type_] = kind
+    if weights:
+        RECURRENT[type_] = weights
 
 
 def kind_of(type_: str) -> Kind:

@@ -35,6 +35,17 @@ class Guess(tuple):
     """A shape that is given for an input, but that counts as assumed."""
 
 
+class Filled(tuple):
+    """The shape of an integer input whose entries are all ``value``, as the lengths of the longest sequences are."""
+
+    value: int
+
+    def __new__(cls, shape: tuple[int, ...], value: int) -> Filled:
+        filled = super().__new__(cls, shape)
+        filled.value = value
+        return filled
+
+
 class Sizer:
     """Gives every tensor a full shape. Nodes must be shown to it in order."""
 
@@ -61,6 +72,8 @@ class Sizer:
         for index, (tensor, shape) in enumerate(zip(outputs, known)):
             inferred, value = answers[index] if index < len(answers) else (None, None)
             tensor.shape = shape if tensor.static else self._complete(tensor, shape, inferred)  # type: ignore[assignment]
+            if isinstance(given := self._given.get(tensor.name), Filled):
+                value = np.full(tensor.shape, given.value, tensor.dtype)
             if value is not None:
                 self._values[tensor] = value
 
@@ -118,6 +131,8 @@ class Sizer:
             if shape is None and (whole := self._variable_shape(inputs[0])):
                 return [(inputs[1].shape + whole[1:], None)]
             return [(inputs[1].shape + (shape or ())[len(inputs[1].shape) :], None)]
+        if node.type == "Where":  # Memory must suffice for a mask that is all true.
+            return [((prod(inputs[0].shape), len(inputs[0].shape)), None)]
         if node.type == "Minimum" and all(tensor.static and not tensor.shape for tensor in inputs):
             # A loop's length is often the least of a size and of something fed. Memory must suffice for the size.
             bounds = [value for value in map(self._value, inputs) if value is not None]
@@ -163,7 +178,8 @@ class Sizer:
         answers = []
         for tensor, output in zip(node.outputs, op.outputs):
             shape = private.static_shape(output)
-            wanted = computable and (_is_index(tensor.dtype, shape) or node.type == "BroadcastGradientArgs")
+            is_wanted = _is_index(tensor.dtype, shape) or _is_lengths(tensor.dtype, shape, values)
+            wanted = computable and (is_wanted or node.type == "BroadcastGradientArgs")
             value = private.evaluate(output) if wanted else None
             answers.append((shape, None) if value is None else (np.shape(value), np.asarray(value)))
         return answers
@@ -194,6 +210,11 @@ class Sizer:
         if inferred is None:
             return model or ()
         return tuple(dim if dim is not None else model[i] if model else ASSUMED_SIZE for i, dim in enumerate(inferred))
+
+
+def _is_lengths(dtype: str, shape: Partial, sources: list[Any]) -> bool:
+    """Return whether a tensor has one integer for each entry of a vector whose value is known."""
+    return dtype in ("int32", "int64") and any(np.ndim(value) == 1 and value.shape == shape for value in sources)
 
 
 def _is_index(dtype: str, shape: Partial, if_unknown: bool = False) -> bool:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Union
 
-from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.network import files, values
 from gradcheckpoint.network.common_options import PARAMETER_NOISE
 from gradcheckpoint.network.wiring import LayerSpec, check_name, wire
-from gradcheckpoint.options import parse_memory
+from gradcheckpoint.options import memory_setting
 
 
 @dataclass(frozen=True)
@@ -37,17 +36,7 @@ class Config:
 Source = Union[Config, Mapping[str, Any], str, "os.PathLike[str]"]
 
 
-def _memory(value: Any) -> int | str | None:
-    if isinstance(value, bool):
-        return "auto" if value else None
-    try:
-        parse_memory(value)
-    except ConfigError as error:
-        raise ValueError(f"must be true, false or a memory value: {error}") from error
-    return value
-
-
-_SETTINGS: dict[str, values.Check] = {"gradient_checkpoint": _memory, **PARAMETER_NOISE}
+_SETTINGS: dict[str, values.Check] = {"gradient_checkpoint": memory_setting, **PARAMETER_NOISE}
 _TOP_LEVEL: dict[str, values.Check] = {"extern_data": values.table, "network": values.table, **_SETTINGS}
 _INPUT: dict[str, values.Check] = {
     "dim": values.count,

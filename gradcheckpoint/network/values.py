@@ -20,6 +20,7 @@ Check = Callable[[Any], Any]
 _LARGEST_COUNT = 2**24
 _LARGEST_FLOAT32 = 3.4e38
 _LISTED_CHOICES = 25
+_MISSPELLED = 0.8  # how alike two words are at least, by difflib's measure, if one is a slip for the other
 
 
 @contextlib.contextmanager
@@ -41,12 +42,27 @@ def suggest(word: object, choices: Collection[str]) -> str:
     return f"Choices: {listed}{', ...' if len(choices) > _LISTED_CHOICES else ''}."
 
 
+class _Unsupported(ValueError):
+    """A word that is no misspelling of one that we know."""
+
+
+def unknown(fault: str, word: object, choices: Collection[str]) -> ValueError:
+    """Return the error for a class, an option or a keyword that is not among ``choices``."""
+    is_new = isinstance(word, str) and not difflib.get_close_matches(word[:200].lower(), choices, cutoff=_MISSPELLED)
+    return (_Unsupported if is_new else ValueError)(f"{fault}. {suggest(word, choices)}")
+
+
+def is_unsupported(error: BaseException | None) -> bool:
+    """Return whether a config was refused for a word that RETURNN may well know."""
+    return error is not None and (isinstance(error, _Unsupported) or is_unsupported(error.__cause__))
+
+
 def check_options(given: object, checks: Mapping[str, Check], required: Collection[str] = ()) -> dict[str, Any]:
     """Check each entry of the dict ``given``. An entry that is ``None`` counts as left out, as in RETURNN."""
     checked = {}
     for key, value in table(given).items():
         if key not in checks:
-            raise ValueError(f"unknown option {show(key)}. {suggest(key, checks)}")
+            raise unknown(f"unknown option {show(key)}", key, checks)
         if value is not None:
             try:
                 checked[key] = checks[key](value)
@@ -131,7 +147,7 @@ def keyword(choices: Collection[str]) -> Check:
     def check(value: object) -> str:
         word = text(value).lower()
         if word not in choices:
-            raise ValueError(f"cannot be {show(value)}. {suggest(word, choices)}")
+            raise unknown(f"cannot be {show(value)}", word, choices)
         return word
 
     return check

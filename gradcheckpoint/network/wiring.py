@@ -107,7 +107,7 @@ def _layer_class(entries: Mapping[Any, Any]) -> LayerClass:
     name = entries.get("class")
     if not isinstance(name, str) or (name not in CLASSES and name != SUBNETWORK):
         fault = "the option 'class' is missing" if name is None else f"unknown class {values.show(name)}"
-        raise ValueError(f"{fault}. {values.suggest(name, [*CLASSES, SUBNETWORK])}")
+        raise values.unknown(fault, name, [*CLASSES, SUBNETWORK])
     if name == SUBNETWORK:
         return LayerClass(CLASSES["copy"].function, {SUBNETWORK: values.table}, required=(SUBNETWORK,))
     return CLASSES[name]
