@@ -154,6 +154,9 @@ FOUND_IN_FUNCTIONS = {
     "a call in a scan asks and counts in a session": Recipe(
         (("scan", 3, (("call", 2, (("asks", 2), ("noise", 5))),)),)
     ),
+    "a scan in a step that asks draws the same in both traces": Recipe(
+        (("scan", 5, (("asks", 0), ("scan", 5, (("dropout", 1),)))),)
+    ),
     "an eager call finds the pinned functions of its loops": Recipe(
         (("scan", 5, (("call", 0, (("stateless", 1),)),)),), "functional", "eager"
     ),

@@ -31,14 +31,18 @@ def as_in_recompute_grad() -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if tf.executing_eagerly() else draws.Draws().swapping()
 
 
+def _seed_of_scan(number: int) -> tf.Tensor:
+    return draws.drawn_number(7, number << 32)  # in the upper bits, as ``fresh_seed`` has it
+
+
 def seeding_scan(number: int) -> contextlib.AbstractContextManager:
     """Give a call of ``scan`` the seed that ``as_in_scan(number)`` uses."""
-    return mock.patch("gradcheckpoint.functional.traced_step.fresh_seed", lambda: draws.drawn_number(7, number))
+    return mock.patch("gradcheckpoint.functional.traced_step.fresh_seed", lambda: _seed_of_scan(number))
 
 
 def as_in_scan(number: int) -> Callable[[tf.Tensor], contextlib.AbstractContextManager]:
     """Call this where the loop stands. It returns the block for the step with a given index."""
-    seed, graph, is_eager = draws.drawn_number(7, number), tf.compat.v1.get_default_graph(), tf.executing_eagerly()
+    seed, graph, is_eager = _seed_of_scan(number), tf.compat.v1.get_default_graph(), tf.executing_eagerly()
     context = graph._get_control_flow_context()
 
     def outside(function, *arguments):

@@ -65,14 +65,19 @@ def _swapping(on: bool, seeder: Seeder | None) -> Iterator[None]:
             _state.is_hooked, _state.replaying, _state.seeder = before
 
 
+def is_our_seed(draw: tf.Operation) -> bool:
+    """Return whether ``draw`` gives the seed of a wrapped call. Only those use the upper bits of their own seeds."""
+    return bool(draw.get_attr("seed2") >> 32 > 0)
+
+
 def drawn_seed(draw: tf.Operation) -> tf.Tensor:
     """Return a seed from a small stateful op that has the seeds of ``draw``."""
     home = tf.compat.v1.get_default_graph()
     seeds = {"seed": draw.get_attr("seed"), "seed2": draw.get_attr("seed2")}
     if home is not draw.graph and any(seeds.values()):
         # Each branch numbers its ops' seeds from 0, which would give every layer the same noise.
-        # The seeds of wrapped calls, which use the upper bits, are counted apart so that they shift no other draw.
-        is_ours, counts = seeds["seed2"] >> 32 > 0, _hoisted.setdefault(home, [0, 0])
+        # The seeds of wrapped calls are counted apart so that they shift no other draw.
+        is_ours, counts = is_our_seed(draw), _hoisted.setdefault(home, [0, 0])
         counts[is_ours] += 1
         seeds["seed2"] += counts[is_ours] << (48 if is_ours else 32)
     return tf.raw_ops.RandomUniformInt(shape=[2], minval=0, maxval=2**31 - 1, name="seed", **seeds)

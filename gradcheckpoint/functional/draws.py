@@ -107,7 +107,8 @@ class StepSeeds:
         self.given: dict[tuple[int, int], tf.Tensor] = {}
 
     def __call__(self, draw: tf.Operation, is_given: bool) -> tf.Tensor:
-        if is_given:  # Equal seeds give equal numbers at each step.
+        # Equal seeds give equal numbers at each step. Ours follow the size of the graph, which a second trace changes.
+        if is_given and not replay.is_our_seed(draw):
             seeds = draw.get_attr("seed"), draw.get_attr("seed2")
             if seeds not in self.given:
                 self.given[seeds] = self._outside(drawn_number, *seeds)
