@@ -75,7 +75,7 @@ def growing(idx, net_dict):
     return chain(idx + 1) if idx < 2 else None
 
 
-BLOCK = {"a": hidden("data"), "b": hidden("a", gradient_checkpoint=False), "c": hidden("b"), "output": hidden("c")}
+BLOCK = {"a": hidden("data"), "b": hidden("a"), "c": hidden("b", gradient_checkpoint=False), "output": hidden("c")}
 MARKED = on_top(
     block={"class": "subnetwork", "from": "h3", "subnetwork": BLOCK, "gradient_checkpoint": True},
     top=hidden("block", gradient_checkpoint=True),

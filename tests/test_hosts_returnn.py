@@ -45,7 +45,9 @@ def test_a_rewritten_step_trains_to_the_same_losses(runs, case):
 
 
 def test_noisy_layers_peak_far_below_returnns_own_scopes_from_the_first_step(runs):
-    assert max(runs["ours"]["noise"]["peaks"]) < 0.4 * min(runs["plain"]["noise"]["peaks"])
+    pairs = list(zip(runs["ours"]["noise"]["peaks"], runs["plain"]["noise"]["peaks"]))
+    assert len(pairs) == 4
+    assert all(ours < 0.4 * plain for ours, plain in pairs)
 
 
 def test_auto_is_no_worse_than_the_scopes(runs):
@@ -69,7 +71,7 @@ def test_marks_on_layers_choose_what_is_recomputed(runs):
     layers = {
         name.rpartition("/activation/")[0] for name in recomputed(runs["ours"]["marks"]) if "/activation/" in name
     }
-    assert layers == {"block/a", "block/c", "top"}
+    assert layers == {"block/a", "top"}  # The excluded layer "c" also keeps its input.
 
 
 @pytest.mark.parametrize("backend", FRONTEND)

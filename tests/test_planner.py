@@ -127,6 +127,22 @@ def test_a_shared_kernel_is_summed_as_it_goes():
         assert peak(ours, model.feeds[0]) < 4.5 * MIB
 
 
+@pytest.mark.allocator
+def test_lookups_that_need_no_earlier_layer_do_not_run_ahead():
+    """Relative positions are such lookups. The flag keeps them from simply waiting for the layer before."""
+    with PLANNED.graph():
+        h, values = feed(2048, 16)
+        is_training = v1.placeholder(tf.bool, [])
+        for _ in range(16):
+            positions = tf.gather(PLANNED.variable(8, 256), tf.range(tf.size(h[:, 0])) % 8)
+            h = tf.tanh(h + tf.reduce_sum(tf.reshape(positions, [-1, 16, 16]) * h[:, None], 2))
+            h = tf.cond(is_training, lambda h=h: 0.9 * h, lambda h=h: h)
+        loss = mean_square(h)
+        step = v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+        gradcheckpoint.rewrite(loss, step, memory="auto")
+        assert peak(step, {**values, is_training: True}) < 16 * MIB  # The lookups have 2 MiB each.
+
+
 def dropout_by_floor(h, rate, keep_prob=None):
     return h * (tf.floor((keep_prob or 1 - rate) + tf.random.uniform(tf.shape(h))) * (1 / (1 - rate)))
 

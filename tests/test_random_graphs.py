@@ -157,6 +157,12 @@ FOUND_IN_FUNCTIONS = {
     "a scan in a step that asks draws the same in both traces": Recipe(
         (("scan", 5, (("asks", 0), ("scan", 5, (("dropout", 1),)))),)
     ),
+    "a scan in a branch of a loop closes over a tensor from before the branch": Recipe(
+        (("loop", 0, (("dense", 0), ("cond", 1, (("scan", 2, (("multiply", 0),)),)))),)
+    ),
+    "a scan in a branch that is not taken lets the loop around it go on": Recipe(
+        (("loop", 2, (("dropout", 0), ("cond", 1, (("scan", 2, (("tanh", 0),)),)))),)
+    ),
     "an eager call finds the pinned functions of its loops": Recipe(
         (("scan", 5, (("call", 0, (("stateless", 1),)),)),), "functional", "eager"
     ),

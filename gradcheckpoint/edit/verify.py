@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gradcheckpoint.errors import CheckpointError
 from gradcheckpoint.graph import walk
-from gradcheckpoint.graph.facts import PURE, Kind
+from gradcheckpoint.graph.facts import COPYABLE
 from gradcheckpoint.graph.view import View
 from gradcheckpoint.plan.steps import Plan
 
@@ -20,7 +20,7 @@ def verify_plan(view: View, plan: Plan) -> None:
     goals = {*view.goals, *(loss.node for loss in view.losses)}
     for step in plan.steps:
         node = step.node
-        if step.is_copy and (node.effect or not (node.kind in PURE or node.kind is Kind.LOOKUP)):
+        if step.is_copy and (node.effect or node.kind not in COPYABLE):
             raise CheckpointError(f"the plan would run {node.name} ({node.type}) twice. {_FAULT}")
         if step.is_moved and node in goals:
             raise CheckpointError(f"the plan would make {node.name} need a new feed or side effect. {_FAULT}")

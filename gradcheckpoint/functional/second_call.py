@@ -25,6 +25,7 @@ from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import USES_A_TABLE
 from gradcheckpoint.functional.trace import Trace, aliases
 from gradcheckpoint.graph import marks, pins, private, private_backward, private_tape, walk
+from gradcheckpoint.graph.functions import WHILES
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
 
@@ -118,7 +119,7 @@ class _SecondCall:
         self._numbers = {
             (id(alias), source.is_value): number
             for number, source in enumerate(first.sources)
-            for alias in [*source.aliases, self._local[number]]
+            for alias in [*source.aliases, self._local[number], *self._popped_outside_branches(source)]
         }
         graph = tf.compat.v1.get_default_graph()
         self._is_compiled = first.region.is_compiled or private_tape.compiles_with_xla(graph)
@@ -206,6 +207,13 @@ class _SecondCall:
         private_tape.mark_read_only(op)
         return op.inputs[0]
 
+    def _popped_outside_branches(self, source: Source) -> list[tf.Tensor]:
+        """A closure names a tensor as it was before a branch, and a Switch/Merge loop stacks that one apart."""
+        if self._region.trace.loop is None:
+            return []
+        pairs = zip(source.aliases, source.aliases[1:])
+        return [self._stand_in(outer) for inner, outer in pairs if inner.op.type == "Switch"]
+
     def _make_leaves(self) -> list[tf.Tensor]:
         leaves = []
         for source, local in zip(self._first.sources, self._local):
@@ -272,10 +280,19 @@ class _SecondCall:
                     private.set_input(op, index, leaf)
 
     def _gate_roots(self) -> None:
-        """Hold back the ops that read only constants or references, such as a draw from a fixed seed."""
-        for op in self._trace.ops:
+        """Hold back the ops that read only constants or references, such as a draw from a fixed seed.
+
+        In the gradient of a Switch/Merge branch, so are loops. If the branch was not taken, one would count on from
+        its constants without its data, and never end.
+        """
+        may_be_dead = self._region.trace.context is not None and not self._is_compiled
+        for op in filter(self._trace.is_unconditional, self._trace.ops):
             is_root = op.inputs and all(x.op.type == "Const" or private_tape.is_reference(x) for x in op.inputs)
-            if is_root and self._trace.is_unconditional(op):
+            if may_be_dead and op.type in WHILES:
+                for slot, tensor in enumerate(op.inputs):
+                    if tensor.dtype.is_integer:
+                        private.set_input(op, slot, gates.after(self._gate, tensor))
+            elif is_root:
                 private.add_controls(op, self._gate)
 
     def _together(self, found: dict[int, Any]) -> dict[int, Any]:

@@ -86,6 +86,8 @@ _TYPES = {
 KINDS = {type_: kind for kind, types in _TYPES.items() for type_ in types.split()}
 
 PURE = frozenset({Kind.ALIAS, Kind.ELEMENTWISE, Kind.LIGHT, Kind.HEAVY, Kind.STEP, Kind.SHAPE, Kind.NOISE})
+# A lookup is copied only where the variable's updates can be made to wait for the copy.
+COPYABLE = PURE | {Kind.LOOKUP}
 
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 ENTERS = frozenset({"Enter", "RefEnter"})

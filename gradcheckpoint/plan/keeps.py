@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gradcheckpoint.graph import facts
-from gradcheckpoint.graph.facts import PURE, Kind
+from gradcheckpoint.graph.facts import COPYABLE, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View, readers_of
 
 DRAWN = "holds a random draw that cannot be replayed"
@@ -76,7 +76,7 @@ def _reason(node: Node, inputs_are_exact: bool) -> str | None:
         return _REASONS[Kind.CHOICE]
     if not facts.repeats_on(node.type, node.device):
         return "only a CPU is sure to write to a repeated index in the same order again"
-    if node.kind in PURE or node.kind is Kind.LOOKUP:
+    if node.kind in COPYABLE:
         return None
     if node.kind in _REASONS:
         return _REASONS[node.kind]

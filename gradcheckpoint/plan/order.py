@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import inf
 from types import MappingProxyType
 
-from gradcheckpoint.graph.facts import PURE, Kind
+from gradcheckpoint.graph.facts import COPYABLE, Kind
 from gradcheckpoint.graph.view import Node, Tensor, View
 from gradcheckpoint.plan.keeps import DRAWN
 from gradcheckpoint.plan.regrouping import regrouped_products
@@ -66,7 +66,7 @@ def lazy_nodes(view: View) -> set[Node]:
 
 def can_move(node: Node) -> bool:
     """Return whether a gated copy of ``node`` may take its place for all readers."""
-    return node.kind in PURE and node.kept is None and not any(tensor.kept for tensor in node.outputs)
+    return node.kind in COPYABLE and node.kept is None and not any(tensor.kept for tensor in node.outputs)
 
 
 def lean_order(view: View) -> list[Node]:
