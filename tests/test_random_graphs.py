@@ -157,6 +157,12 @@ FOUND_IN_FUNCTIONS = {
     "a scan in a step that asks draws the same in both traces": Recipe(
         (("scan", 5, (("asks", 0), ("scan", 5, (("dropout", 1),)))),)
     ),
+    "a step that asks reads a variable of the program from inside another scan": Recipe(
+        (("scan", 2, (("scan", 3, (("asks", 0),)),)),), "functional", "tape_outside"
+    ),
+    "a fused batch norm in a scan has a second gradient": Recipe(
+        (("scan", 1, (("conv_norm", 1),)),), "functional", "second_order"
+    ),
     "a scan in a branch of a loop closes over a tensor from before the branch": Recipe(
         (("loop", 0, (("dense", 0), ("cond", 1, (("scan", 2, (("multiply", 0),)),)))),)
     ),

@@ -81,6 +81,7 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
         candidate = next(candidates, None)
         if candidate is None:
             break
+        _start_watchdog()
         try:
             checker(candidate).check_mode(candidate, mode, checker(candidate).twin_of(candidate), loaded)
         except Exception as other:
@@ -89,7 +90,7 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
     return recipe, error
 
 
-def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
+def examine(recipe: Recipe, one_mode: bool = False, shrinks: bool = True) -> collections.Counter[str]:
     """Check one graph in every mode, or in one that varies with the graph. Return what to count."""
     tally, twin = collections.Counter(graphs=1), None
     trials = checker(recipe).trials(recipe)
@@ -100,7 +101,7 @@ def examine(recipe: Recipe, one_mode: bool = False) -> collections.Counter[str]:
         except Exception as error:
             if (excuse := _excuse(recipe, error)) is not None:
                 return collections.Counter([excuse])
-            smallest, cause = shrink(recipe, mode, loaded, error)
+            smallest, cause = shrink(recipe, mode, loaded, error) if shrinks else (recipe, error)
             message = f"{type(cause).__name__}: {' '.join(str(getattr(cause, 'message', cause)).split())[-400:]}"
             print(f"FAILED in mode {mode}, {loaded=}: {smallest}\n  {message}\n  drawn as {recipe}", flush=True)
             tally["failed"] = 1
@@ -117,8 +118,13 @@ def _spare_the_collector() -> None:
     gc.set_threshold(20_000)
 
 
-def _within_patience(function: Callable[[Recipe], Any], recipe: Recipe) -> Any:
+def _start_watchdog() -> None:
+    """Give the graph that is checked next its full time, and end the process after that."""
     faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+
+
+def _within_patience(function: Callable[[Recipe], Any], recipe: Recipe) -> Any:
+    _start_watchdog()
     try:
         return function(recipe)
     finally:
@@ -145,6 +151,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=100, help="graphs to check, each in every mode")
     parser.add_argument("--one-mode", action="store_true", help="check each graph in one mode, in half the time")
+    parser.add_argument("--no-shrink", action="store_true", help="print a failing graph as it was drawn")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--functions", action="store_true", help="draw graphs with recompute_grad, scan or a tape")
@@ -157,7 +164,7 @@ def main() -> int:
     recipes = function_recipes.draw(arguments.seed) if arguments.functions else draw(arguments.count, arguments.seed)
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
-    worker = Worker()
+    worker, check = Worker(), functools.partial(examine, one_mode=arguments.one_mode, shrinks=not arguments.no_shrink)
     for recipe in recipes:
         if tally["graphs"] == arguments.count or time.monotonic() > deadline:
             break
@@ -167,7 +174,7 @@ def main() -> int:
             recipe = dataclasses.replace(recipe, runtime=arguments.runtime)
         elif arguments.runtime != "default":
             continue
-        if (counts := worker.run(functools.partial(examine, one_mode=arguments.one_mode), recipe)) is not None:
+        if (counts := worker.run(check, recipe)) is not None:
             tally += counts
         elif worker.run(_run_twin, recipe):
             print(f"FAILED with a crash or a hang: {recipe}", flush=True)

@@ -256,10 +256,9 @@ class Model:
             with drawing(element[0]):
                 return body(h + element[1])
 
-        def loop(h, items):
-            return tf.scan(step, (tf.range(tf.shape(items)[0]), items), h, parallel_iterations=parallel)
-
-        ys = (tf.function(loop, autograph=False) if tf.executing_eagerly() else loop)(h, items)  # as `scan` is traced
+        # In eager mode only the step is traced. Under two tapes, a traced loop loses a fused batch norm's gradient.
+        traced = tf.function(step, autograph=False) if tf.executing_eagerly() else step
+        ys = tf.scan(traced, (tf.range(tf.shape(items)[0]), items), h, parallel_iterations=parallel)
         return ys[-1] + tf.reduce_mean(ys, 0)
 
     def _op(self, name: str, pick: int, earlier: list) -> tf.Tensor:

@@ -46,6 +46,11 @@ def open_region(region: Region, upstream: list[Any]) -> list[Any]:
     return _current.get().open(region, upstream)
 
 
+def note_second_call() -> None:
+    """Tell the running backward pass that it holds Python code, which may close over tensors from any outer graph."""
+    _current.get().has_second_call = True
+
+
 def _follow(take: Callable[[], Any], targets: Any, sources: Any, *, by_tape: bool, of_body: bool, stops: Any) -> Any:
     if not by_tape and not tf.executing_eagerly():
         differentiate.refuse_recomputed(kept.tensors_of(targets), kept.tensors_of([sources, stops]))
@@ -58,6 +63,10 @@ def _follow(take: Callable[[], Any], targets: Any, sources: Any, *, by_tape: boo
             gradients = take()
     finally:
         _current.reset(token)
+    if running.has_second_call:
+        private_tape.adopt_outer_captures(tf.compat.v1.get_default_graph())
+        if _current.get(None) is not None:  # The gradient of a call hands its captures on to the pass around it.
+            note_second_call()
     return running.finish(gradients)
 
 
@@ -74,6 +83,7 @@ class _Pass:
     def __init__(self, request: kept.Request) -> None:
         self.request = request
         self.hooks = contextlib.ExitStack()
+        self.has_second_call = False
         self._stages: list[_Stage] = []
         self._owners: dict[tf.Operation, list[int]] = {}  # for each op, the stages that copy it
         self._is_busy = False

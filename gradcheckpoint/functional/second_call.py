@@ -170,7 +170,7 @@ class _SecondCall:
         self._move_to_leaves()  # Tapes and custom gradients remember the tensors from before the move.
         pins.pin_repeated(trace.ops)  # only now, as a gradient gives a cond, a loop or a call new functions
         self._scratch.finish()
-        private_tape.adopt_outer_captures(trace.graph)
+        backward.note_second_call()
         return self._together({number: gradient for number, gradient in found.items() if gradient is not None})
 
     def _next_seed(self, draw: tf.Operation, is_given: bool) -> tf.Tensor | None:

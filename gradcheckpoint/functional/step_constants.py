@@ -23,6 +23,7 @@ def remade(targets: Sequence[tf.Tensor]) -> contextlib.AbstractContextManager[No
     step = next((target.graph for target in targets if target.graph in steps), None)
     if step is None:
         return contextlib.nullcontext()
+    steps.add(tf.compat.v1.get_default_graph())  # The backward function is a call in a loop too.
 
     def remake(tensor: tf.Tensor) -> tf.Tensor:
         if private_tape.is_eager(tensor) or tensor.graph is not step or not tensor.dtype.is_integer:
@@ -33,6 +34,9 @@ def remade(targets: Sequence[tf.Tensor]) -> contextlib.AbstractContextManager[No
         return tensor if value is None else tf.constant(value, tensor.dtype)
 
     def make_op(make: Callable[..., tf.Operation], op_type: str, inputs: list[tf.Tensor]) -> tf.Operation:
+        # oneDNN's batch norm gradient has results that are declared empty but are not, and no stack takes those.
+        if op_type == "ZerosLike" and inputs[0].shape.num_elements() == 0:
+            inputs = [tf.zeros(inputs[0].shape, inputs[0].dtype)]
         return make([remake(tensor) for tensor in inputs])
 
     return private_backward.making_ops(tf.compat.v1.get_default_graph(), make_op)
