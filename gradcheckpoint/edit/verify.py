@@ -10,6 +10,7 @@ from gradcheckpoint.errors import CheckpointError
 from gradcheckpoint.graph import walk
 from gradcheckpoint.graph.facts import COPYABLE
 from gradcheckpoint.graph.view import View
+from gradcheckpoint.plan.order import can_move
 from gradcheckpoint.plan.steps import Plan
 
 _FAULT = "This is a fault in gradcheckpoint, and the graph is unchanged. Listing its output in keep= avoids it."
@@ -20,7 +21,8 @@ def verify_plan(view: View, plan: Plan) -> None:
     goals = {*view.goals, *(loss.node for loss in view.losses)}
     for step in plan.steps:
         node = step.node
-        if step.is_copy and (node.effect or node.kind not in COPYABLE):
+        may_repeat = node.kind in COPYABLE or (step.is_moved and can_move(node))
+        if step.is_copy and (node.effect or not may_repeat):
             raise CheckpointError(f"the plan would run {node.name} ({node.type}) twice. {_FAULT}")
         if step.is_moved and node in goals:
             raise CheckpointError(f"the plan would make {node.name} need a new feed or side effect. {_FAULT}")
