@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import MIB, Model, Setting, chain, check, copies, feed, mean_square, peak
+from support import MIB, Model, Setting, assert_close, chain, check, copies, feed, mean_square, peak, session
 
 import gradcheckpoint
 
@@ -141,6 +141,31 @@ def test_lookups_that_need_no_earlier_layer_do_not_run_ahead():
         step = v1.train.GradientDescentOptimizer(0.1).minimize(loss)
         gradcheckpoint.rewrite(loss, step, memory="auto")
         assert peak(step, {**values, is_training: True}) < 16 * MIB  # The lookups have 2 MiB each.
+
+
+@pytest.mark.allocator
+def test_the_indices_of_a_sparse_update_do_not_run_ahead():
+    """Adam looks for repeated indices, and these need only the input's size, while every layer needs another feed."""
+
+    def train(memory):
+        with PLANNED.graph():
+            x, values = feed(512, 16, unknown_batch=True)
+            scale = v1.placeholder(tf.float32, [])
+            h, tables = x * scale, [PLANNED.variable(8) for _ in range(8)]
+            for table in tables:
+                rows = tf.range(tf.shape(x)[0])
+                h = tf.tanh(tf.nn.softmax(tf.gather(table, tf.abs(rows - rows[:, None]) % 8)) @ h + h)
+            loss, values = mean_square(h), {**values, scale: 0.5}
+            step = v1.train.AdamOptimizer(0.1, epsilon=1e-3).minimize(loss)
+            if memory:
+                gradcheckpoint.rewrite(loss, step, memory=memory, shapes={"x": (512, 16)})
+            with session() as opened:
+                opened.run(step, values)
+                return opened.run(tables), memory and peak(step, values)
+
+    (ours, measured), (plain, _) = train("auto"), train(None)
+    assert_close(ours, plain)
+    assert measured < 6 * MIB  # Each layer's indices have 1 MiB, and so does what Adam makes of them.
 
 
 def dropout_by_floor(h, rate, keep_prob=None):

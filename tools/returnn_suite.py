@@ -41,7 +41,9 @@ def pytest_collection_modifyitems(items: list[Any]) -> None:
 def pytest_runtest_call(item: Any) -> Iterator[None]:
     from returnn.tf.util.basic import MetaLosses
 
-    MetaLosses.scope_ctx.scope = None  # A test that fails in the updater leaves this set, and would fail all later ones.
+    MetaLosses.scope_ctx.scope = (
+        None  # A test that fails in the updater leaves this set, and would fail all later ones.
+    )
     reports = []
     with contextlib.ExitStack() as stack:
         if os.environ[_MODE] == "install":

@@ -68,7 +68,11 @@ def can_move(node: Node) -> bool:
     """Return whether a gated copy of ``node`` may take its place for all readers."""
     # Rounding cannot change a choice among integers, such as the Unique of a sparse update.
     is_exact_choice = node.kind is Kind.CHOICE and not any(tensor.is_float for tensor in node.inputs)
-    return (node.kind in COPYABLE or is_exact_choice) and node.kept is None and not any(tensor.kept for tensor in node.outputs)
+    return (
+        (node.kind in COPYABLE or is_exact_choice)
+        and node.kept is None
+        and not any(tensor.kept for tensor in node.outputs)
+    )
 
 
 def lean_order(view: View) -> list[Node]:
