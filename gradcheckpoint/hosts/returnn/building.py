@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -49,6 +50,7 @@ class Built:
 def load(path: Path) -> ConfigFile:
     """Read the file as RETURNN does, which executes a Python config."""
     install()
+    tf.get_logger().addFilter(_concerns_the_user)
     config = Config()
     set_global_config(config)
     with _blaming(path):
@@ -80,6 +82,11 @@ def build(file: ConfigFile, **settings: Any) -> Built:
         engine.init_train_from_config(file.config)
         engine.finalize()
         return Built(TrainingStep.of_frontend(engine), engine._updater)
+
+
+def _concerns_the_user(record: logging.LogRecord) -> bool:
+    """RETURNN's loops leave arrays unused. TensorFlow logs each as an error, as late as when Python exits."""
+    return "Object was never used" not in record.getMessage()
 
 
 def _last_net_dict(config: Config) -> dict[str, Any]:
