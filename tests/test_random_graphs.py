@@ -182,6 +182,13 @@ def test_a_fault_in_a_wrapped_function_stays_mended(name):
     checker.check_mode(recipe, "scopes", checker.twin_of(recipe))
 
 
+def test_xla_compiles_a_planned_loop_in_a_loop_with_an_unknown_batch_size():
+    steps = (("sequence", 3, (("sequence", 2, (("unrecorded", 5),)),)),)
+    recipe = Recipe(steps, "functional", "compiled_update", unknown_rows=True)
+    checker = fuzz_graphs.checker(recipe)
+    checker.check_mode(recipe, "auto", checker.twin_of(recipe))
+
+
 @pytest.mark.parametrize("name", FOUND)
 def test_a_fault_stays_mended(name):
     recipe, mode = FOUND[name]

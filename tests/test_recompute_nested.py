@@ -271,3 +271,25 @@ def test_a_function_over_two_devices_is_recomputed_on_both():
             assert_same(*((0, session.run(gradients), []) for gradients in (ours, plain)))
     again = [op for op in graph.get_operations() if op.type == "Tanh" and op.name.startswith("recompute/")]
     assert [op.device for op in again] == list(tables)
+
+
+@pytest.mark.parametrize("asks", [False, True])
+@pytest.mark.parametrize("mode", ["session_v1", "function"])
+def test_a_sum_of_two_aliases_of_the_input_of_a_branch(mode, asks):
+    """Grappler makes ``2 * x`` of such a sum, and loses the result if ``x`` then comes straight from a Switch."""
+
+    def block(h):
+        if asks and (inside := get_recompute_context()):
+            assert inside.is_recomputing in (False, True)
+        return tf.sin(tf.sin(tf.stop_gradient(h) + h))
+
+    def model(wrap, variable):
+        x = variable(values(4, 4))
+
+        def forward():
+            h = tf.tanh(x)
+            return tf.reduce_sum(tf.sin(branched(lambda h: wrap(block)(tf.identity(h)), h)))
+
+        return forward, [x]
+
+    compare(mode, model)

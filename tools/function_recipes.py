@@ -97,4 +97,6 @@ def is_documented_refusal(recipe: Recipe, error: Exception) -> bool:
             return True
         if any(name in (*DRAWS, "python") and {"call", "scan"} & {*inside[1:]} for name, inside in wrapped):
             return True
+        if "a table that the tf.function" in str(error):
+            return "update" in flatten(recipe.steps)
     return "asks" in names and not names.isdisjoint({*changing_steps.PYTHON_STATE, "python"})

@@ -260,6 +260,7 @@ def check_values(
     tolerance = 2e-2 if "half" in flatten(recipe.steps) or narrowed else 5e-4
     assert len(ours) == len(twins), f"{name} has {len(ours)} values, not {len(twins)}"
     for index, (mine, plain) in enumerate(zip(ours, twins)):
+        assert mine.shape == plain.shape, f"value {index} of {name} has the shape {mine.shape}, not {plain.shape}"
         error, scale = np.abs(mine - plain).max(), np.abs(plain).max() + 1e-3
         allowed = max(tolerance * scale, 4 * np.abs(narrowed[index] - plain).max() if narrowed else 0)
         assert error <= allowed, f"value {index} of {name} is off by {error / scale:.3g} of its size"

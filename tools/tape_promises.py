@@ -132,7 +132,12 @@ def fails_without_us(recipe: Recipe) -> bool:
 
 
 def _compare(recipe: Recipe, ours: Outcome, twin: Outcome) -> None:
-    assert ours.kinds == twin.kinds, f"results of the types {ours.kinds}, not {twin.kinds}"
+    kinds = [ours.kinds, twin.kinds]
+    if recipe.entry.startswith("eager") and "scan" in flatten(
+        recipe.steps
+    ):  # Its loop is functional, unlike the twin's.
+        kinds = [[kind.replace("IndexedSlices", "EagerTensor") for kind in each] for each in kinds]
+    assert kinds[0] == kinds[1], f"results of the types {ours.kinds}, not {twin.kinds}"
     assert ours.effects == twin.effects, f"side effects ran {ours.effects} times, not {twin.effects}"
     promises.check_values(recipe, "the step", ours.values, twin.values)
 

@@ -37,7 +37,7 @@ class Gate:
                 held.append(unless(self._never, tensor) if can_wait else tensor)
             else:
                 can_wait = tensor.dtype.is_floating and tensor.op.type != "Const"
-                held.append(after(self.ready, tensor) if can_wait else tensor)
+                held.append(held_back(self.ready, tensor) if can_wait else tensor)
         return held, any(new is not old for new, old in zip(held, inputs))
 
     def wait_for(self, values: Sequence[tf.Tensor], may_be_dead: bool) -> None:
@@ -110,6 +110,15 @@ def after(ops: Sequence[tf.Operation], value: Any) -> Any:
         gated = tf.identity(_dense_part(value), name="gate")
     private_tape.mark_read_only(gated.op)
     return _with_dense_part(value, gated)
+
+
+def held_back(ops: Sequence[tf.Operation], source: tf.Tensor) -> tf.Tensor:
+    """A tensor for recomputed ops to read once ``ops`` have run.
+
+    Grappler removes a bare gate. A sum of two aliases of a branch's input is then ``x + x`` straight from a Switch. It
+    makes ``2 * x`` of that with the 2 tied to the false side, and a function returns empty tensors with no error.
+    """
+    return after(ops, source if private_tape.is_reference(source) else fenced(source))
 
 
 def never(values: Sequence[Any]) -> tf.Tensor:

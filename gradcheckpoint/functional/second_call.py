@@ -199,7 +199,7 @@ class _SecondCall:
     def _held(self, value: tf.Tensor, is_no_shape: bool) -> tf.Tensor:
         if self._never is not None and (is_no_shape or gates.can_wait_for_data(value)):
             value = gates.unless(self._never, value)
-        return gates.after(self._gate, value)
+        return gates.held_back(self._gate, value)
 
     @staticmethod
     def _stand_in(tensor: tf.Tensor) -> tf.Tensor:
