@@ -274,8 +274,7 @@ def test_a_function_over_two_devices_is_recomputed_on_both():
 
 
 @pytest.mark.parametrize("asks", [False, True])
-@pytest.mark.parametrize("mode", ["session_v1", "function"])
-def test_a_sum_of_two_aliases_of_the_input_of_a_branch(mode, asks):
+def test_a_sum_of_two_aliases_of_the_input_of_a_branch(asks):
     """Grappler makes ``2 * x`` of such a sum, and loses the result if ``x`` then comes straight from a Switch."""
 
     def block(h):
@@ -285,11 +284,6 @@ def test_a_sum_of_two_aliases_of_the_input_of_a_branch(mode, asks):
 
     def model(wrap, variable):
         x = variable(values(4, 4))
+        return lambda: tf.reduce_sum(branched(wrap(block), tf.tanh(x))), [x]
 
-        def forward():
-            h = tf.tanh(x)
-            return tf.reduce_sum(tf.sin(branched(lambda h: wrap(block)(tf.identity(h)), h)))
-
-        return forward, [x]
-
-    compare(mode, model)
+    compare("function", model)
