@@ -105,6 +105,12 @@ def real_readers(tensor: tf.Tensor) -> list[tf.Operation]:
     return found
 
 
+def declares_item_shape(empty_list: tf.Operation) -> bool:
+    """Return whether an ``EmptyTensorList`` was told the whole shape of its items."""
+    shape = tf.get_static_value(empty_list.inputs[0])
+    return shape is not None and bool((shape >= 0).all())
+
+
 def uses(tensor: tf.Tensor) -> int:
     """Return how many ops read ``tensor``, and how many of the results of its function it is."""
     results = getattr(tensor.graph, "outputs", ())

@@ -55,6 +55,7 @@ class Stack:
     origin: Any = None  # in a v1 loop, the op that pushes on it, at whatever depth
     pops: dict[Loop, Any] = field(default_factory=dict)
     fixed: bool = False  # something but those loops reads it
+    is_shaped: bool = True  # if not, only what is pushed tells the shape of its items
     dropped: bool = False
 
 

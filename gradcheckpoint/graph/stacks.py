@@ -108,13 +108,13 @@ class Linker:
             if not isinstance(result, Held):
                 continue
             result.label = f"{loop.node.name}:{index}"
-            push = _only_use(slot, "TensorListPushBack")
-            if push is not None and unwrapped(slot.start).node.type == "EmptyTensorList":
+            push, maker = _only_use(slot, "TensorListPushBack"), unwrapped(slot.start).node
+            if push is not None and maker.type == "EmptyTensorList":
                 value = loop.body.by_op[push].inputs[1]
                 while unwrapped(value) in self._passed:
                     value = self._passed[unwrapped(value)]
                 result.label = loop.name_of(value)
-                loop.stacks.append(Stack(value, result, push, index))
+                loop.stacks.append(Stack(value, result, push, index, is_shaped=anatomy.declares_item_shape(maker.op)))
                 self._stacks[result] = loop, loop.stacks[-1]
             elif array in written and array is not None and slot.following is not None:
                 result.shape, result.held_bytes = array.shape, array.nbytes

@@ -64,8 +64,8 @@ class Restacker:
         self._stacks = {stack.value: stack for stack in loop.stacks if backward in stack.pops}
         if is_compiled and is_nested:
             # The loop around stacks each list. XLA aborts on an empty one unless the shape of its items is declared.
-            for value, stack in self._stacks.items():
-                stack.fixed |= not value.static
+            for stack in self._stacks.values():
+                stack.fixed |= not stack.is_shaped
         self._wanted = [value for value, stack in self._stacks.items() if value.buffers and not stack.fixed]
         self._models: dict[int, Stack] = {}  # by the branches in which each is pushed
         for value, stack in self._stacks.items():
