@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private_loops, walk
+from gradcheckpoint.graph import private, private_loops, walk
 from gradcheckpoint.graph.drafts import draft_of
 from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
 from gradcheckpoint.graph.functions import Functions
@@ -107,7 +107,7 @@ def real_readers(tensor: tf.Tensor) -> list[tf.Operation]:
 
 def declares_item_shape(empty_list: tf.Operation) -> bool:
     """Return whether an ``EmptyTensorList`` was told the whole shape of its items."""
-    shape = tf.get_static_value(empty_list.inputs[0])
+    shape = private.static_value(empty_list.inputs[0])
     return shape is not None and bool((shape >= 0).all())
 
 

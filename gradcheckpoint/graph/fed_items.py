@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import tensorflow as tf
-
+from gradcheckpoint.graph import private
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.loops import INVARIANT, Loop, Slot, loops_in
 from gradcheckpoint.graph.view import Node, Tensor, View
@@ -26,25 +25,26 @@ def show_as_slices(view: View, kept: Collection[Tensor]) -> None:
 
 
 def _fed_behind(writer: Node, handle: Tensor) -> tuple[Tensor, int, list[Tensor]] | None:
-    """Return the fed tensor whose slices ``writer`` puts in an array, their axis, and the tensors on the way."""
+    """Return the fed tensor whose slices ``writer`` puts in an array, their axis, and what a slice goes around."""
     if writer.type == "TensorListFromTensor":
-        sequence = writer.inputs[0]
+        sequence, passed = writer.inputs[0], []
     elif writer.type == "TensorArrayScatterV3" and writer.inputs[0] is handle and _counts_up(writer.inputs[1].node):
-        sequence = writer.inputs[2]
+        sequence, passed = writer.inputs[2], writer.inputs[1].node.inputs[::2]
     else:
         return None
-    axis, passed = 0, []
+    axis = 0
     if sequence.node.type == "Transpose":
-        order = tf.get_static_value(sequence.node.op.inputs[1])
+        order = private.static_value(sequence.node.op.inputs[1])
         if order is None or min(order) < 0 or list(order[1:]) != sorted(order[1:]):
             return None
-        axis, passed, sequence = int(order[0]), [sequence], sequence.node.inputs[0]
+        passed += [sequence, sequence.node.inputs[1]]
+        axis, sequence = int(order[0]), sequence.node.inputs[0]
     is_resident = sequence.node.kind in (Kind.FEED, Kind.CONSTANT) and not sequence.node.inputs
     return (sequence, axis, passed) if is_resident and sequence.node.placed else None
 
 
 def _counts_up(node: Node) -> bool:
-    return node.type == "Range" and [tf.get_static_value(node.op.inputs[i]) for i in (0, 2)] == [0, 1]
+    return node.type == "Range" and [private.static_value(node.op.inputs[i]) for i in (0, 2)] == [0, 1]
 
 
 def _show_as_slice(loop: Loop, node: Node, sequence: Tensor, axis: int, passed: list[Tensor]) -> None:

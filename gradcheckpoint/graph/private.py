@@ -41,6 +41,16 @@ def static_shape(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
     return None if unknown_rank else tuple(None if dim == -1 else dim for dim in dims)
 
 
+def static_value(tensor: tf.Tensor) -> Any:
+    """Return what ``tf.get_static_value`` does, but leave the tensor feedable: reading a graph must not change it."""
+    graph, before = tensor.graph, tensor.graph._unfeedable_tensors
+    graph._unfeedable_tensors = type(before)()
+    try:
+        return tf.get_static_value(tensor)
+    finally:
+        graph._unfeedable_tensors = before
+
+
 def text_attr(op: tf.Operation, name: str) -> str | None:
     """Return a string attribute, or None. ``get_attr`` takes several times as long to say that there is none."""
     with c_api_util.tf_buffer() as buffer:
