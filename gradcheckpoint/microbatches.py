@@ -10,7 +10,7 @@ from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.graph import private_loops
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.loops import Loop, loops_in
-from gradcheckpoint.graph.view import Node, Tensor, View
+from gradcheckpoint.graph.view import Node, Tensor, View, data_ancestors
 
 
 class Inside(NamedTuple):
@@ -31,7 +31,7 @@ def find_inside(view: View) -> Inside | None:
     candidates = [loop for loop in loops_in(view) if loop.node.placed and not (loop.forward or loop.gradients())]
     if not candidates:
         return None
-    of_loss = _data_ancestors(view.losses)
+    of_loss = data_ancestors(view.losses)
     read = {*view.losses, *view.fetches, *(tensor for node in view.nodes for tensor in node.inputs)}
     outside = sum(node.kind is Kind.HEAVY and of_loss.isdisjoint(node.outputs) for node in view.nodes)
     for loop in candidates:
@@ -41,7 +41,7 @@ def find_inside(view: View) -> Inside | None:
             result = slot.result
             if result in read and result and slot.following and (result.is_float or result.dtype == "variant"):
                 (losses if result in of_loss else targets).append(slot.following)
-        backward = {tensor.node for tensor in _data_ancestors(targets) - _data_ancestors(losses)}
+        backward = {tensor.node for tensor in data_ancestors(targets) - data_ancestors(losses)}
         outweighs = not outside or sum(node.kind is Kind.HEAVY for node in backward) > outside
         if losses and outweighs and any(_reads_activation(node, backward) for node in backward):
             return Inside(loop, [t.real for t in losses], [t.real for t in targets])
@@ -50,17 +50,6 @@ def find_inside(view: View) -> Inside | None:
 
 def _reads_activation(node: Node, backward: set[Node]) -> bool:
     return any(t.node not in backward and t.is_float and t.shape and t.node.inputs for t in node.inputs)
-
-
-def _data_ancestors(tensors: list[Tensor]) -> set[Tensor]:
-    found: set[Tensor] = set()
-    pending = list(tensors)
-    while pending:
-        tensor = pending.pop()
-        if tensor not in found:
-            found.add(tensor)
-            pending += tensor.node.inputs
-    return found
 
 
 def finished_loops(graph: tf.Graph) -> list[tuple[Any, tf.Operation]]:

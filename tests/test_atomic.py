@@ -120,11 +120,13 @@ def test_a_budget_that_cannot_be_met_leaves_the_graph_as_it_was():
         assert graph.as_graph_def() == before
 
 
+@pytest.mark.parametrize("computed", [False, True])
 @pytest.mark.parametrize("functional", [False, True])
-def test_only_a_rewrite_forbids_feeding_the_constants_that_its_plan_read(functional):
+def test_only_a_rewrite_forbids_feeding_the_constants_that_its_plan_read(functional, computed):
     with Setting(functional=functional).graph() as graph:
         x, _ = feed(9, 9, 8)
-        kernel, order = Setting().variable(8, 8), tf.constant([1, 0, 2])
+        kernel, source = Setting().variable(8, 8), tf.constant([1, 0] if computed else [1, 0, 2])
+        order = tf.concat([source, tf.range(2, tf.raw_ops.Rank(input=x))], 0) if computed else source
         items = tf.raw_ops.Transpose(x=x, perm=order)
         states = tf.scan(lambda h, item: tf.sin(tf.tanh(h @ kernel) * item), items, tf.ones([9, 8]))
         loss = mean_square(states)
@@ -134,8 +136,11 @@ def test_only_a_rewrite_forbids_feeding_the_constants_that_its_plan_read(functio
         assert gradcheckpoint.analyze(loss, gradients, memory="auto").recomputed
         assert wiring(ops) == before
         assert graph.is_feedable(order)
+        assert graph.is_feedable(source)
         gradcheckpoint.rewrite(loss, gradients, memory="auto")
         assert not graph.is_feedable(order)
+        assert not graph.is_feedable(source)
+        assert graph.is_feedable(x)
 
 
 def test_an_error_inside_a_scope_closes_it():

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from gradcheckpoint.graph import private
 from gradcheckpoint.graph.facts import Kind
 from gradcheckpoint.graph.loops import INVARIANT, Loop, Slot, loops_in
-from gradcheckpoint.graph.view import Node, Tensor, View
+from gradcheckpoint.graph.view import Node, Tensor, View, data_ancestors
 
 _ARRAY_INPUT = {"TensorArrayReadV3": 2, "TensorListGetItem": 0}  # for a v1 array its flow, which follows its writer
 
@@ -27,18 +27,20 @@ def show_as_slices(view: View, kept: Collection[Tensor]) -> None:
 def _fed_behind(writer: Node, handle: Tensor) -> tuple[Tensor, int, list[Tensor]] | None:
     """Return the fed tensor whose slices ``writer`` puts in an array, their axis, and what a slice goes around."""
     if writer.type == "TensorListFromTensor":
-        sequence, passed = writer.inputs[0], []
+        sequence, constants = writer.inputs[0], []
     elif writer.type == "TensorArrayScatterV3" and writer.inputs[0] is handle and _counts_up(writer.inputs[1].node):
-        sequence, passed = writer.inputs[2], writer.inputs[1].node.inputs[::2]
+        sequence, constants = writer.inputs[2], writer.inputs[1].node.inputs[::2]
     else:
         return None
-    axis = 0
+    axis, passed = 0, []
     if sequence.node.type == "Transpose":
         order = private.static_value(sequence.node.op.inputs[1])
         if order is None or min(order) < 0 or list(order[1:]) != sorted(order[1:]):
             return None
-        passed += [sequence, sequence.node.inputs[1]]
-        axis, sequence = int(order[0]), sequence.node.inputs[0]
+        constants.append(sequence.node.inputs[1])
+        axis, passed, sequence = int(order[0]), [sequence], sequence.node.inputs[0]
+    # A slice takes these values as fixed, so it also goes around all that they are computed from.
+    passed += sorted(data_ancestors(constants, stop_at=Kind.SHAPE), key=lambda tensor: tensor.name)
     is_resident = sequence.node.kind in (Kind.FEED, Kind.CONSTANT) and not sequence.node.inputs
     return (sequence, axis, passed) if is_resident and sequence.node.placed else None
 

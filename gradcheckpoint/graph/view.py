@@ -156,3 +156,16 @@ def readers_of(nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:
         for tensor in node.inputs:
             readers.setdefault(tensor, []).append(node)
     return readers
+
+
+def data_ancestors(tensors: list[Tensor], stop_at: Kind | None = None) -> set[Tensor]:
+    """Return ``tensors`` and all that they are computed from, without going behind a node of the kind ``stop_at``."""
+    found: set[Tensor] = set()
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in found:
+            found.add(tensor)
+            if tensor.node.kind is not stop_at:
+                pending += tensor.node.inputs
+    return found
