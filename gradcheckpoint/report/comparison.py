@@ -48,3 +48,11 @@ def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
     difference = max(float(np.abs(ours - theirs).max(initial=0)) for ours, theirs in zip(actual, expected))
     largest = max(float(np.abs(array).max(initial=0)) for array in expected)
     return difference / (largest or 1.0)
+
+
+def one_ulp_off(values: np.ndarray, precision: np.dtype, random: np.random.Generator) -> np.ndarray:
+    """Move each value but zero up or down by one unit in the last place, of ``precision`` if that is the coarser."""
+    # A change that is finer than the layers' dtype would be rounded away when they cast their input.
+    dtype = min(values.dtype, precision, key=lambda option: option.itemsize)
+    directions = np.where(random.random(values.shape, np.float32) < 0.5, -np.inf, np.inf).astype(dtype)
+    return np.where(values == 0, values, np.nextafter(values.astype(dtype), directions).astype(values.dtype))

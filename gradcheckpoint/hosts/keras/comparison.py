@@ -10,6 +10,7 @@ place (one *ulp*), and shows how large a difference rounding alone makes.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ import tensorflow as tf
 from gradcheckpoint import measure
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.hosts.keras.training import enable
-from gradcheckpoint.report.comparison import Comparison, Cost, all_finite, relative_error
+from gradcheckpoint.report.comparison import Comparison, Cost, all_finite, one_ulp_off, relative_error
 
 # An update is read as the change of a weight. A small update would lose most of its digits in that subtraction.
 _LEARNING_RATE = 1024.0
@@ -63,7 +64,7 @@ def compare(
         raise ConfigError("without checkpointing too, the gradients are not finite")
     if not any(change.any() for (trainable, _), group in expected.items() if trainable for change in group):
         raise ConfigError("without checkpointing too, every gradient is zero, so there is nothing to compare")
-    rounding = _error(plain.update(*_one_ulp_off(model, x, start)), expected)
+    rounding = _error(plain.update(*_start_one_ulp_off(model, x, start)), expected)
 
     progress("tracing and rewriting the checkpointed step")
     enable(model, memory=memory)
@@ -138,16 +139,9 @@ def _error(actual: _Update, expected: _Update) -> float:
     return max(relative_error(actual[group], expected[group]) for group in expected)
 
 
-def _one_ulp_off(model: Any, x: Any, start: Sequence[np.ndarray]) -> tuple[Any, Sequence[np.ndarray]]:
+def _start_one_ulp_off(model: Any, x: Any, start: Sequence[np.ndarray]) -> tuple[Any, Sequence[np.ndarray]]:
     """Return the input and the variables' values. The input is moved, or the weights are if it holds only integers."""
-    random = np.random.default_rng(0)
-    precision = _least_precise_dtype(model)
-
-    def moved(values: np.ndarray) -> np.ndarray:
-        # A change that is finer than the layers' dtype would be rounded away when they cast their input.
-        dtype = min(values.dtype, precision, key=lambda option: option.itemsize)
-        directions = np.where(random.random(values.shape, np.float32) < 0.5, -np.inf, np.inf).astype(dtype)
-        return np.where(values == 0, values, np.nextafter(values.astype(dtype), directions).astype(values.dtype))
+    moved = functools.partial(one_ulp_off, precision=least_precise_dtype(model), random=np.random.default_rng(0))
 
     def moved_tensor(tensor: Any) -> Any:
         return tf.constant(moved(tensor.numpy())) if tensor.dtype.is_floating else tensor
@@ -157,7 +151,8 @@ def _one_ulp_off(model: Any, x: Any, start: Sequence[np.ndarray]) -> tuple[Any, 
     return x, [moved(value) if variable.trainable else value for variable, value in zip(model.variables, start)]
 
 
-def _least_precise_dtype(model: Any) -> np.dtype:
+def least_precise_dtype(model: Any) -> np.dtype:
+    """Return the narrowest float type that a layer of the model computes in."""
     layers = [model]
     for layer in layers:
         layers.extend(getattr(layer, "layers", ()))
