@@ -90,9 +90,10 @@ def test_extra_compute_is_near_the_oracles():
             assert plan.peak <= limit
             assert plan.cost >= best
             gaps.append((plan.cost - best) / schedule.forward_cost)
-    assert len(gaps) > 50
-    assert np.mean(gaps) <= 0.05
-    assert missed <= 0.1 * len(gaps)
+    # These are the figures of docs/benchmarks.md, where 0.8% is rounded.
+    assert len(gaps) + missed == 161
+    assert np.mean(gaps) < 0.0085
+    assert missed <= 5
 
 
 @pytest.mark.parametrize("seed", range(20))
