@@ -129,6 +129,15 @@ FOUND_IN_FUNCTIONS = {
         (("scan", 4, (("late", 3), ("reshape", 0), ("slice", 0))),), "functional", "compiled"
     ),
     "a scan in a scan reads a reference variable": Recipe((("scan", 4, (("scan", 4, (("gelu", 0),)),)),), "reference"),
+    "a scan in a scan asks and reads a reference variable": Recipe(
+        (("scan", 2, (("scan", 0, (("asks", 3),)),)),), "reference"
+    ),
+    "a loop in a scan has a draw with a seed": Recipe(
+        (("scan", 3, (("sequence", 0, (("seeded", 0),)),)),), "functional"
+    ),
+    "an eager wrapped call holds a scan that draws": Recipe(
+        (("recompute", 2, (("scan", 1, (("dropout", 1),)),)),), "functional", "eager"
+    ),
     "a scan in a loop reads a table that changes": Recipe(
         (("loop", 0, (("scan", 1, (("lookup", 3),)),)), ("update", 0))
     ),

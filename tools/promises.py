@@ -17,7 +17,7 @@ import tensorflow as tf
 
 import gradcheckpoint
 from tools import runtimes
-from tools.random_graphs import ROWS, WIDTH, WRAPPERS, Model, Recipe, flatten
+from tools.random_graphs import LOOPS, ROWS, WIDTH, WRAPPERS, Model, Recipe, flatten
 
 v1 = tf.compat.v1
 BUDGET_SHARE = 70
@@ -204,9 +204,10 @@ def _run(step: Step, runtime: str = "default") -> tuple[dict, dict]:
     reads = [[model.x.graph.as_graph_element(value).name for value in group] for group in (model.counters, variables)]
     runs = {"the step": ([] if step.train else step.present, step.train), "one gradient": (step.present[-1:], [])}
     # Whether the draws of a call go on from one fetch to the next depends on whether TensorFlow inlines it. The step of
-    # a scan is such a call, and it holds the stateful seeds of a scan inside it.
+    # a scan is such a call, and it holds the stateful draws of a loop inside it, and the seeds of a scan.
     names = flatten(model.recipe.steps)
-    starts_anew = "call" in names or names.count("scan") > 1 or _is_traced(model.recipe)
+    may_nest_in_scan = "scan" in names and sum(name in LOOPS for name in names) > 1
+    starts_anew = "call" in names or may_nest_in_scan or _is_traced(model.recipe)
     ends = tf.nest.flatten([step.present, step.train, reads, step.initializer, [*feeds[0]]])
     graph, config = runtimes.graph_for(runtime, step.graph, ends), runtimes.config_of(runtime)
     with contextlib.ExitStack() as stack:

@@ -32,7 +32,8 @@ def as_in_recompute_grad() -> contextlib.AbstractContextManager:
 
 
 def _seed_of_scan(number: int) -> tf.Tensor:
-    return draws.drawn_number(7, number << 32)  # in the upper bits, as ``fresh_seed`` has it
+    # Eager ops with equal seeds share one stream, and ``fresh_seed`` draws from that of the global seed, which is 7.
+    return draws.drawn_number(8, number << 32)  # in the upper bits, as ``fresh_seed`` has it
 
 
 def seeding_scan(number: int) -> contextlib.AbstractContextManager:

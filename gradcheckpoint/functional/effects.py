@@ -19,8 +19,8 @@ _REPEATABLE = re.compile(
             r"\w*VariableOp|VarHandleOp|VarIsInitializedOp|VariableShape|VariableV2|DisableCopyOnRead",
             r"Resource(Gather|Scatter|StridedSlice|Apply|SparseApply)\w*",
             r"Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial)\w*",
-            # Reads and checks.
-            r"LookupTable(Find|Size)(V2)?|Assert|CheckNumerics(V2)?",
+            # Reads, copies and checks.
+            r"LookupTable(Find|Size)(V2)?|DeepCopy|Assert|CheckNumerics(V2)?",
             # State that lives for one call.
             r"TensorArray\w*|Stack(Push|Pop|Close)?V2|(Destroy)?TemporaryVariable",
             # Every replica repeats these, in the same order.
