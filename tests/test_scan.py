@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from execution import MODES, SESSIONS, assert_same, run, session_graph, stepper, values
+from tensorflow.python.framework import function
 
 from gradcheckpoint import ConfigError, recompute_grad, scan
 from tests.allocator import peak_of
@@ -204,3 +205,14 @@ def test_lengths_that_differ_at_run_time():
     assert float(loop(tf.ones(3), tf.ones(3))) == 3
     with pytest.raises(tf.errors.InvalidArgumentError, match="same length"):
         loop(tf.ones(3), tf.ones(4))
+
+
+def test_two_graphs_may_each_scan_a_defun_of_the_same_name():
+    for activation, slope in ((lambda z: tf.sin(z), np.cos(0.5)), (lambda z: tf.exp(z), np.exp(0.5))):
+        with tf.Graph().as_default():
+            call = function.Defun(tf.float32, func_name="scanned")(activation)
+            xs = tf.fill([4], 0.5)
+            total, _ = scan(lambda h, x, call=call: (h + tf.reshape(call(x), []), None), 0.0, xs)
+            gradient = tf.gradients(total, xs)[0]
+            with tf.compat.v1.Session() as session:
+                np.testing.assert_allclose(session.run(gradient), [slope] * 4, rtol=1e-6)

@@ -110,7 +110,12 @@ def trace_once(name: str, function: Callable[..., Any], specs: Sequence[tf.Tenso
 
     graph = func_graph.func_graph_from_py_func(name, with_callers_variables, None, None, signature=list(specs))
     graph._collections = {}  # Or the caller's variables in them would be taken for the function's own.
-    return wrap_function.WrappedFunction(graph, None)
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return wrap_function.WrappedFunction(graph, None)
+    # A session takes the functions that this one calls from its graph. In the eager context, which all graphs share,
+    # a Defun would clash with one of the same name from another graph.
+    with patches.here(context.Context, "add_function_def", lambda proceed, *arguments: None):
+        return wrap_function.WrappedFunction(graph, None)
 
 
 def call_traced(function: Any, arguments: Sequence[tf.Tensor], captures: Sequence[tf.Tensor]) -> list[tf.Tensor]:
