@@ -138,6 +138,14 @@ FOUND_IN_FUNCTIONS = {
     "an eager wrapped call holds a scan that draws": Recipe(
         (("recompute", 2, (("scan", 1, (("dropout", 1),)),)),), "functional", "eager"
     ),
+    "a scan whose draws have seeds lies in a scan that draws": Recipe(
+        (("scan", 1, (("scan", 2, (("seeded", 5),)), ("dropout", 0))),), "functional", "tape_outside"
+    ),
+    "a second gradient reaches a reference variable through the copy of a branch that is not taken": Recipe(
+        (("recompute", 3, (("cond", 0, (("dense", 4), ("cond", 2, (("dense", 1),)))), ("tanh", 3))),),
+        "reference",
+        "second_order",
+    ),
     "a scan in a loop reads a table that changes": Recipe(
         (("loop", 0, (("scan", 1, (("lookup", 3),)),)), ("update", 0))
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -192,9 +193,10 @@ class Model:
                 self.place = around
 
         *before, h = earlier
+        is_unseeded = not {"dropout", "noise"}.isdisjoint(flatten(steps))  # whether a draw has no seed=
         if name == "recompute":
             if self._form != "ours":
-                is_swapped = self._form == "twin" and {"dropout", "noise"} & {*flatten(steps)}
+                is_swapped = self._form == "twin" and is_unseeded
                 with same_draws.as_in_recompute_grad() if is_swapped else contextlib.nullcontext():
                     return body(h)
             return gradcheckpoint.recompute_grad(body)(h) if pick else gradcheckpoint.recompute_grad(lambda: body(h))()
@@ -209,7 +211,8 @@ class Model:
         if name in LOOPS:
             # Iterations that overlap would take their draws in any order.
             draws = not DRAWS.isdisjoint(flatten(steps))
-            loop = {"loop": self._loop, "sequence": self._sequence, "scan": self._scan}[name]
+            scan = functools.partial(self._scan, needs_seed=is_unseeded)
+            loop = {"loop": self._loop, "sequence": self._sequence, "scan": scan}[name]
             return loop(lambda h: self._shaped(body(h)), self._shaped(h), pick, 1 if draws else 10)
         if name == "call":
             return body(h) if self.recipe.flavour == "reference" else tf.function(body, autograph=False)(h)
@@ -238,7 +241,7 @@ class Model:
         items = tf.stack([self.x, h if pick % 2 else self.extra])
         return tf.reduce_mean(tf.scan(lambda h, item: body(h + item), items, h, parallel_iterations=parallel), 0)
 
-    def _scan(self, body, h: tf.Tensor, pick: int, parallel: int) -> tf.Tensor:
+    def _scan(self, body, h: tf.Tensor, pick: int, parallel: int, needs_seed: bool) -> tf.Tensor:
         """Three steps, or a number that is fed, in segments of one, two or the default size."""
         items = tf.stack([self.x, h if pick % 2 else self.extra, self.x])
         if pick >= 4 and not self._must_be_static:
@@ -250,7 +253,7 @@ class Model:
                     lambda h, item: (body(h + item),) * 2, h, items, segment=pick % 3 or None
                 )
             return last + tf.reduce_mean(ys, 0)
-        drawing = same_draws.as_in_scan(number) if draws else contextlib.nullcontext
+        drawing = same_draws.as_in_scan(number, needs_seed) if draws else contextlib.nullcontext
 
         def step(h, element):
             with drawing(element[0]):

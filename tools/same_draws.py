@@ -41,9 +41,13 @@ def seeding_scan(number: int) -> contextlib.AbstractContextManager:
     return mock.patch("gradcheckpoint.functional.traced_step.fresh_seed", lambda: _seed_of_scan(number))
 
 
-def as_in_scan(number: int) -> Callable[[tf.Tensor], contextlib.AbstractContextManager]:
-    """Call this where the loop stands. It returns the block for the step with a given index."""
-    seed, graph, is_eager = _seed_of_scan(number), tf.compat.v1.get_default_graph(), tf.executing_eagerly()
+def as_in_scan(number: int, needs_seed: bool) -> Callable[[tf.Tensor], contextlib.AbstractContextManager]:
+    """Call this where the loop stands. It returns the block for the step with a given index.
+
+    A ``scan`` draws no seed if each of its draws has a ``seed=``. One more would shift the draws of a scan around it.
+    """
+    seed = _seed_of_scan(number) if needs_seed else tf.constant(0)
+    graph, is_eager = tf.compat.v1.get_default_graph(), tf.executing_eagerly()
     context = graph._get_control_flow_context()
 
     def outside(function, *arguments):

@@ -14,6 +14,7 @@ from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.step_constants import SMALL
 from gradcheckpoint.graph import cycles, marks, pins, private, private_backward, private_loops, private_tape
+from gradcheckpoint.graph.facts import SWITCHES
 from gradcheckpoint.graph.functions import CALLERS, WHILES
 
 
@@ -133,8 +134,24 @@ class Copies:
                 return self.scratch.variable(tensor, gates.after(self.gate.ready, self._around(before)))
         variable = variables.reference_behind(tensor)
         if variable is not None and not self.selection.waits_for_gradient(op, variable):
-            return self.snapshot(tensor)
+            return self._into_branches(self.snapshot(tensor), tensor)
         return self.value(tensor)
+
+    def _into_branches(self, snapshot: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+        """Take ``snapshot`` through the Switch ops that ``tensor`` has passed.
+
+        Their gradients give a variable zeros where a branch is not taken, when a copy is differentiated in its turn.
+        """
+        passed = []
+        while tensor.op.type in SWITCHES:
+            passed.append(tensor)
+            tensor = tensor.op.inputs[0]
+        for inner in reversed(passed):
+            with private_backward.within(self.graph, None):
+                sides = tf.raw_ops.Switch(data=snapshot, pred=inner.op.inputs[1])
+            snapshot = sides[inner.value_index]
+            private.join_context(snapshot.op, private.context_of(inner.op))
+        return snapshot
 
     def _import_functions(self, op: tf.Operation) -> None:
         private_backward.import_functions(list(effects.called_functions(op.node_def)), op.graph, self.graph)
