@@ -132,6 +132,9 @@ FOUND_IN_FUNCTIONS = {
     "a scan in a scan asks and reads a reference variable": Recipe(
         (("scan", 2, (("scan", 0, (("asks", 3),)),)),), "reference"
     ),
+    "two eager tapes follow a scan whose wrapped step asks": Recipe(
+        (("scan", 2, (("recompute", 1, (("asks", 1),)),)),), "functional", "eager_twice"
+    ),
     "a loop in a scan has a draw with a seed": Recipe(
         (("scan", 3, (("sequence", 0, (("seeded", 0),)),)),), "functional"
     ),

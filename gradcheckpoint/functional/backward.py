@@ -63,7 +63,8 @@ def _follow(take: Callable[[], Any], targets: Any, sources: Any, *, by_tape: boo
             gradients = take()
     finally:
         _current.reset(token)
-    if running.has_second_call:
+    # TensorFlow builds the gradient of a call once. A later pass that uses it sees only what the second call captured.
+    if running.has_second_call or (of_body and private_tape.captures_eagerly(tf.compat.v1.get_default_graph())):
         private_tape.adopt_outer_captures(tf.compat.v1.get_default_graph())
         if _current.get(None) is not None:  # The gradient of a call hands its captures on to the pass around it.
             note_second_call()

@@ -240,6 +240,11 @@ def is_whole_function(graph: tf.Graph) -> bool:
 OUTER_CAPTURE = "outer_capture"
 
 
+def captures_eagerly(graph: tf.Graph) -> bool:
+    """Whether ``graph`` is the gradient of a functional loop or cond, and has captured an eager tensor."""
+    return hasattr(graph, "_forward_graph") and any(map(is_eager, graph.external_captures))
+
+
 def adopt_outer_captures(graph: tf.Graph) -> None:
     """Mend the gradient of a functional loop or cond after it has captured tensors past its forward graph.
 
