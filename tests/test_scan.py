@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from execution import MODES, SESSIONS, assert_same, run, session_graph, stepper, values
 from tensorflow.python.framework import function
+from tensorflow.python.grappler import tf_optimizer
 
 from gradcheckpoint import ConfigError, recompute_grad, scan
 from tests.allocator import peak_of
@@ -216,3 +217,18 @@ def test_two_graphs_may_each_scan_a_defun_of_the_same_name():
             gradient = tf.gradients(total, xs)[0]
             with tf.compat.v1.Session() as session:
                 np.testing.assert_allclose(session.run(gradient), [slope] * 4, rtol=1e-6)
+
+
+def test_grappler_lowers_no_loop_inside_the_function_of_a_segment():
+    """Once it has, it cannot inline that function, and a scan in a scan fails for some names of the functions."""
+    with session_graph("session_v1"):
+        w = tf.compat.v1.get_variable("w", initializer=values(3), use_resource=True)
+
+        def step(carry, x):
+            return scan(lambda inner, _: (tf.tanh(inner * w + x), None), carry, tf.range(4))
+
+        last, _ = scan(step, tf.ones(3), tf.constant(values(4, 3)))
+        tf.compat.v1.add_to_collection("train_op", tf.gradients(last, w)[0])
+        optimized = tf_optimizer.OptimizeGraph(tf.compat.v1.ConfigProto(), tf.compat.v1.train.export_meta_graph())
+    segments = [each for each in optimized.library.function if "<lambda>" in each.signature.name]
+    assert segments and not any(node.op == "Enter" for each in segments for node in each.node_def)

@@ -154,7 +154,7 @@ def _scan_in_a_loop(
 
 def _as_call(function: Callable[..., Any]) -> Callable[..., Any]:
     """After ``tf.saved_model.load``, a loop that lies directly in another gives its variables a gradient of zero."""
-    return lambda *arguments: tf.function(lambda: function(*arguments), autograph=False)()
+    return lambda *arguments: private_tape.inlinable_function(lambda: function(*arguments))()
 
 
 def _loop(

@@ -124,6 +124,18 @@ def call_traced(function: Any, arguments: Sequence[tf.Tensor], captures: Sequenc
     return results if isinstance(results, list) else []
 
 
+def inlinable_function(function: Callable[[], Any]) -> Any:
+    """Return a ``tf.function`` that Grappler optimizes where it is called, and not on its own beforehand.
+
+    In a session, Grappler goes through the library in an order that depends on the functions' names. It cannot inline
+    a function whose loop it has already lowered. If such a call is left in a loop within a loop, TensorFlow later ties
+    it to the outer one and fails with "inputs from different frames". Grappler passes over the functions of
+    ``tf.data``, and over all that they call. Outside of sessions, every call is inlined before Grappler runs.
+    """
+    attributes = None if tf.compat.v1.executing_eagerly_outside_functions() else {"_tf_data_function": True}
+    return tf.function(function, autograph=False, experimental_attributes=attributes)
+
+
 def hide_from_autograph(function: F) -> F:
     """Keep AutoGraph from converting ``function``, without turning it off for what ``function`` calls."""
     function.autograph_info__ = None  # type: ignore[attr-defined]
