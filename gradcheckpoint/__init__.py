@@ -17,15 +17,15 @@ from gradcheckpoint.errors import (
 )
 
 if TYPE_CHECKING:
-    from gradcheckpoint.api import analyze, gradients, installed, rewrite
+    from gradcheckpoint.front.api import analyze, gradients, installed, rewrite
+    from gradcheckpoint.front.scopes import exclude_scope, scope
+    from gradcheckpoint.front.tracing import function
     from gradcheckpoint.functional.context import get_recompute_context
     from gradcheckpoint.functional.dropout import stateless_dropout
     from gradcheckpoint.functional.recompute import recompute_grad
     from gradcheckpoint.functional.scan import scan
     from gradcheckpoint.functional.sequential import sequential
     from gradcheckpoint.report import Report
-    from gradcheckpoint.scopes import exclude_scope, scope
-    from gradcheckpoint.tracing import function
 
 __version__ = "0.3.0"
 
@@ -54,16 +54,16 @@ __all__ = [
 # Loaded on first use, so that `gradcheckpoint --help` answers without TensorFlow.
 _HOMES = {
     "Report": "report",
-    "analyze": "api",
-    "exclude_scope": "scopes",
-    "function": "tracing",
+    "analyze": "front.api",
+    "exclude_scope": "front.scopes",
+    "function": "front.tracing",
     "get_recompute_context": "functional.context",
-    "gradients": "api",
-    "installed": "api",
+    "gradients": "front.api",
+    "installed": "front.api",
     "recompute_grad": "functional.recompute",
-    "rewrite": "api",
+    "rewrite": "front.api",
     "scan": "functional.scan",
-    "scope": "scopes",
+    "scope": "front.scopes",
     "sequential": "functional.sequential",
     "stateless_dropout": "functional.dropout",
 }

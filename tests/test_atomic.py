@@ -12,10 +12,13 @@ import tensorflow as tf
 from support import Setting, assert_close, chain, copies, feed, mean_square, session, v1
 
 import gradcheckpoint
-from gradcheckpoint import engine
+from gradcheckpoint.analysis.view import View
 from gradcheckpoint.edit import apply, copier
-from gradcheckpoint.graph import marks, private
-from gradcheckpoint.graph.read import read
+from gradcheckpoint.front import pipeline, request
+from gradcheckpoint.ir.build import fill
+from gradcheckpoint.machine.model import GPU
+from gradcheckpoint.read.reader import read
+from gradcheckpoint.tf import marks, private
 
 
 class InjectedError(BaseException):
@@ -74,14 +77,14 @@ def failing(function, call):
 
 
 STAGES = [
-    (engine, "read", 1),
-    (engine.split, "split", 1),
-    (engine, "watch_variables", 1),
-    (engine.prepare, "read_shapes_early", 1),
-    (engine, "choose", 1),
-    (engine, "add_gates", 1),
-    (engine, "build_report", 1),
-    (engine, "apply_loop_plans", 1),
+    (pipeline, "read", 1),
+    (pipeline, "find_forward", 1),
+    (pipeline, "with_watches", 1),
+    (pipeline, "take_snapshots", 1),
+    (pipeline.search, "follow_scopes", 1),
+    (pipeline, "gated_plan", 1),
+    (pipeline, "build_report", 1),
+    (request, "apply_loop_plans", 1),
     (apply, "verify_plan", 1),
     (private, "inherit", 1),
     (copier.Copier, "make", 5),
@@ -193,8 +196,8 @@ def test_the_copier_stops_at_the_planned_number_of_ops():
     with tf.Graph().as_default() as graph:
         x, _ = feed(4, 4)
         y = tf.tanh(x, name="layer")
-        node = read([y], [y], {}).by_op[y.op]
-        maker = copier.Copier(graph, 2)
+        view = View(read([y], [y], GPU, {}), GPU)
+        node, maker = view.graph.by_op[y.op], copier.Copier(graph, view, 2)
         with pytest.raises(gradcheckpoint.CycleError, match="copying layer would exceed"):
             for _ in range(10):
                 maker.make(node, [x], [], True)
@@ -204,10 +207,11 @@ def test_the_copier_stops_at_the_planned_number_of_ops():
 def test_the_copier_stops_at_an_op_that_is_in_progress():
     with tf.Graph().as_default() as graph:
         y = tf.sin(tf.tanh(feed(4, 4)[0]))
-        _, first, second = read([y], [y], {}).nodes
-        first.inputs, first.placed, second.placed = second.outputs, False, False
+        view = View(read([y], [y], GPU, {}), GPU)
+        _, first, second = view.nodes
+        fill(first, inputs=fill(second, placed=False).outputs, placed=False)
         with pytest.raises(gradcheckpoint.CycleError, match="cycle of 2 ops"):
-            copier.Copier(graph, 100).original(second)
+            copier.Copier(graph, view, 100).original(second)
     assert len(graph.get_operations()) == 3
 
 

@@ -6,8 +6,8 @@ from saved_graphs import SHAPE, command, config, export, minimize, output, read_
 from support import BOTH, Setting, settings, v1
 
 import gradcheckpoint
-from gradcheckpoint.graph import defs, private_files
 from gradcheckpoint.report.merged import undone_copies
+from gradcheckpoint.tf import defs, private_files
 
 
 def faults(*arguments):

@@ -12,7 +12,7 @@ from saved_graphs import FEED, SHAPE, command, output, read_meta, refusal, repor
 from support import BOTH, assert_close, settings, v1
 
 from gradcheckpoint.files import parse
-from gradcheckpoint.graph import defs
+from gradcheckpoint.tf import defs
 from tests.allocator import peak_of
 from tests.dependencies import needs
 from tools import benchmark_models, benchmark_runs

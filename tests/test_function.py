@@ -9,7 +9,7 @@ from function_steps import ROWS, WIDTH, compare, count_copies, descend, kernels,
 from support import assert_close, data, mean_square
 
 import gradcheckpoint
-from gradcheckpoint.graph import walk
+from gradcheckpoint.tf import walk
 from tests.allocator import peak_of
 
 pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")

@@ -10,7 +10,7 @@ from support import Setting, chain
 from tensorflow.python.framework import op_callbacks
 
 import gradcheckpoint
-from gradcheckpoint.graph import hooks, private, private_backward, private_eager, private_tape, private_trace
+from gradcheckpoint.tf import hooks, private, private_backward, private_eager, private_tape, private_trace
 
 CHECKS = [value for name, value in vars(hooks).items() if name.startswith("check_")]
 

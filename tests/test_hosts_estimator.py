@@ -9,7 +9,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 from example_modules import import_example
 
-from gradcheckpoint import ConfigError, api
+from gradcheckpoint import ConfigError
+from gradcheckpoint.front import api
 from gradcheckpoint.hosts.estimator import checkpointed
 
 if not hasattr(tf, "estimator"):

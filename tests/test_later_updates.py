@@ -8,7 +8,7 @@ import tensorflow as tf
 from support import BOTH, Setting, assert_close, copies, feed, mean_square, session, v1
 
 import gradcheckpoint
-from gradcheckpoint.graph import walk
+from gradcheckpoint.tf import walk
 
 
 @pytest.mark.parametrize("trainable", BOTH)

@@ -10,10 +10,10 @@ import tensorflow as tf
 from tensorflow.python.keras.layers.legacy_rnn import rnn_cell_impl as cells
 
 import gradcheckpoint
-from gradcheckpoint import engine
 from gradcheckpoint.edit import loop_copies
-from gradcheckpoint.graph import walk
-from gradcheckpoint.plan.cut import cheapest_cover
+from gradcheckpoint.front import request
+from gradcheckpoint.plan.loops.cut import cheapest_cover
+from gradcheckpoint.tf import walk
 from tests import support
 from tests.allocator import peak_of
 from tests.support import BOTH, Model, Setting, assert_close, check, data, feed, mean_square, session, settings, v1
@@ -421,7 +421,7 @@ def test_analyze_leaves_the_graph_alone_and_a_second_rewrite_does_no_harm(settin
 
 
 @flows
-@pytest.mark.parametrize(("module", "stage"), [(loop_copies, "recompute"), (engine, "apply_plan")])
+@pytest.mark.parametrize(("module", "stage"), [(loop_copies, "recompute"), (request, "apply_plan")])
 def test_a_failure_leaves_the_old_results(setting, module, stage, monkeypatch):
     real = getattr(module, stage)
 

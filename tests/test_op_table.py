@@ -6,12 +6,12 @@ from support import Setting, copies, feed, mean_square, session, v1
 from tensorflow.python.framework import op_def_registry, ops
 
 import gradcheckpoint
+from gradcheckpoint.analysis.keeps import find_keeps
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.edit.replay import TWINS
-from gradcheckpoint.graph import facts
-from gradcheckpoint.graph.facts import KINDS, PURE, Kind, kind_of
-from gradcheckpoint.graph.view import Node, Tensor, View
-from gradcheckpoint.plan.keeps import find_keeps
+from gradcheckpoint.ir.graph import Node, Tensor, View
+from gradcheckpoint.ops import facts
+from gradcheckpoint.ops.facts import KINDS, PURE, Kind, kind_of
 
 DIFFERENTIABLE = {name for name in ops._gradient_registry.list() if ops._gradient_registry.lookup(name)}
 NAMES = {*dir(tf.raw_ops), *ops._gradient_registry.list(), *KINDS}

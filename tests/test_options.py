@@ -14,7 +14,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gradcheckpoint import ConfigError, cli
-from gradcheckpoint.options import Memory, parse_memory, parse_options
+from gradcheckpoint.front.options import Memory, parse_memory, parse_options
 from gradcheckpoint.sizes import format_bytes
 
 UNITS = {

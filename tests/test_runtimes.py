@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import Model, Setting, assert_close, check, copies, data, feed, mean_square, session, settings, v1
 
 import gradcheckpoint
-from gradcheckpoint.graph import private_kernels
+from gradcheckpoint.tf import private_kernels
 from tools import fused_steps, promises, runtimes
 from tools.random_graphs import Recipe
 

@@ -7,10 +7,10 @@ import random
 import numpy as np
 import pytest
 
-from gradcheckpoint.graph.facts import Kind
-from gradcheckpoint.graph.view import Node, Tensor
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ops.facts import Kind
+from gradcheckpoint.plan.moves.recompute import Search
 from gradcheckpoint.plan.refine import prune, shave
-from gradcheckpoint.plan.search import Search
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 

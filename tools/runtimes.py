@@ -15,7 +15,7 @@ from tensorflow.core.protobuf import device_properties_pb2, rewriter_config_pb2
 from tensorflow.python.framework import tensor_shape
 from tensorflow.python.grappler import cluster, tf_optimizer
 
-from gradcheckpoint.graph import defs
+from gradcheckpoint.tf import defs
 
 v1 = tf.compat.v1
 RUNTIMES = {

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.options import parse_options
+from gradcheckpoint.front.options import parse_options
 from gradcheckpoint.quoting import show
 
 _LARGEST_COUNT = 2**24

@@ -57,10 +57,10 @@ def _show(title: str, faults: list[str]) -> None:
 
 def _checks(step: Step) -> Iterator[tuple[str, list[str]]]:
     """Yield each check's title and faults, those that need least first."""
-    from gradcheckpoint.graph import walk
-    from gradcheckpoint.plan.buffers import notable_size
+    from gradcheckpoint.analysis.buffers import notable_size
     from gradcheckpoint.report import advice, faults
     from gradcheckpoint.report.merged import undone_copies
+    from gradcheckpoint.tf import walk
 
     ops = walk.in_order(step.graph.get_operations())
     yield "cycles", []
@@ -77,13 +77,13 @@ def _checks(step: Step) -> Iterator[tuple[str, list[str]]]:
     yield "ops with no gradient", faults.missing_gradients(step.losses, trainable, walk.ancestors(target_ops))
 
     analysis = step.analyze(step.memory)
-    notable = notable_size(analysis.view.nodes)
-    idle = advice.idle_scopes(step.graph, analysis.view, step.options.scopes, required=False)
-    useless = faults.useless_scopes(analysis.view, analysis.before, analysis.after, step.originals, notable)
+    view, notable = analysis.view, notable_size(analysis.view)
+    idle = advice.idle_scopes(step.graph, view, step.options.scopes, required=False)
+    useless = faults.useless_scopes(view, analysis.before, analysis.after, step.originals, notable)
     yield "scopes that save nothing", idle + useless
 
-    forward = [node for node in analysis.view.nodes if node.forward]
-    large = {node.name for node in forward if any(buffer.nbytes >= notable for buffer in node.makes)}
+    forward = [node for node in view.nodes if node in view.forward]
+    large = {node.name for node in forward if any(view.nbytes(buffer) >= notable for buffer in view.uses[node].makes)}
     analysis.apply()
     fetches = [item.name for item in (*target_ops, *step.losses)]
     undone = undone_copies(step.graph.as_graph_def(), fetches, large, {node.name for node in forward})

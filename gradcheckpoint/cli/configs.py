@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from gradcheckpoint.cli.step_arguments import BATCH, TIME
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.files import paths
-from gradcheckpoint.options import parse_memory
+from gradcheckpoint.front.options import parse_memory
 from gradcheckpoint.report import stored
 
 if TYPE_CHECKING:

@@ -75,15 +75,15 @@ def _report(step: Step, with_curve: bool) -> Report:
             report = dataclasses.replace(report, notes=(*report.notes, note))
     if with_curve:
         known: dict[object, Report] = {} if report.before != analysis.report.before else {step.memory: report}
-        curve = find_curve(step, report.peak_before, analysis.view.size, known)
+        curve = find_curve(step, report.peak_before, analysis.view.graph.size, known)
         report = dataclasses.replace(report, curve=curve)
     return report
 
 
 def _show_op(step: Step, name: str, as_json: bool) -> str:
     from gradcheckpoint.files.sources import source_line
-    from gradcheckpoint.graph import marks, names
     from gradcheckpoint.report import one_op
+    from gradcheckpoint.tf import marks, names
 
     graph, arguments = step.graph, step.arguments
     controls = {op: op.control_inputs for op in graph.get_operations()}
@@ -108,7 +108,7 @@ def _show_op(step: Step, name: str, as_json: bool) -> str:
 
 def _config_line(op: tf.Operation) -> str | None:
     """Return the line that a layer class of the user's made ``op`` in. The rest of the stack is this command's."""
-    from gradcheckpoint.graph import marks
+    from gradcheckpoint.tf import marks
 
     line = marks.source_line(op)
     own = {frame.filename for frame in traceback.extract_stack()}

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from gradcheckpoint.cli.step_arguments import BATCH
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.front.options import MOST_ELEMENTS
 from gradcheckpoint.hosts.keras.comparison import blaming_the_model
-from gradcheckpoint.options import MOST_ELEMENTS
 from gradcheckpoint.quoting import show
 
 Shape = tuple[int, ...]

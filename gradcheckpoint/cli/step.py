@@ -16,13 +16,14 @@ import tensorflow as tf
 
 from gradcheckpoint.cli.configs import batch_of, load_config
 from gradcheckpoint.cli.step_arguments import BATCH, CONFIG_SUFFIXES, TIME, errors_as_flags, refuse
-from gradcheckpoint.engine import Analysis, Request, analyze_request
 from gradcheckpoint.errors import ConfigError, GradientError
 from gradcheckpoint.files import load, parse, roles
-from gradcheckpoint.graph import defs
-from gradcheckpoint.graph.facts import Kind
-from gradcheckpoint.graph.read import InsideLoopError
-from gradcheckpoint.options import Memory, Options, parse_memory, parse_options
+from gradcheckpoint.front.options import Memory, Options, parse_memory, parse_options
+from gradcheckpoint.front.pipeline import analyze_request
+from gradcheckpoint.front.request import Analysis, Request
+from gradcheckpoint.ops.facts import Kind
+from gradcheckpoint.read.reader import InsideLoopError
+from gradcheckpoint.tf import defs
 
 if TYPE_CHECKING:
     from gradcheckpoint.hosts.returnn.building import ConfigFile
@@ -61,8 +62,9 @@ class Step:
                 analysis = analyze_request(Request(self.losses, targets, options))
         except InsideLoopError as error:
             raise ConfigError(f"{error} is made inside a while_loop; name a loss and targets outside it") from None
-        read = (tensor.node for node in analysis.view.nodes if not node.forward for tensor in node.inputs)
-        if not any(node.forward and node.kind not in (Kind.VARIABLE, Kind.CONSTANT) for node in read):
+        view = analysis.view
+        read = (tensor.node for node in view.nodes if node not in view.forward for tensor in view.inputs[node])
+        if not any(node in view.forward and node.kind not in (Kind.VARIABLE, Kind.CONSTANT) for node in read):
             raise GradientError(
                 f"{targets[0].name} reads nothing from the forward pass of {self.losses[0].name}, so there is no "
                 "backward pass. Name the train op or the gradients with --target"
@@ -89,8 +91,11 @@ def open_step(arguments: argparse.Namespace, path: Path, data: bytes) -> Step:
     return Step(arguments, load.load(file), collections, arguments.memory, _options(arguments), file)
 
 
-def _options(arguments: argparse.Namespace, shapes: Mapping[Any, Any] | None = None) -> Options:
-    return parse_options(None, arguments.scopes, {**(shapes or {}), **dict(arguments.shape)}, arguments.keep)
+def _options(
+    arguments: argparse.Namespace, shapes: Mapping[Any, Any] | None = None, device: str | None = None
+) -> Options:
+    shapes = {**(shapes or {}), **dict(arguments.shape)}
+    return parse_options(None, arguments.scopes, shapes, arguments.keep, arguments.device or device)
 
 
 def _load_native_ops(file: parse.GraphFile) -> None:
@@ -112,7 +117,7 @@ def _from_config(arguments: argparse.Namespace, path: Path) -> Step:
         train_op = network.minimize(tf.compat.v1.train.AdamOptimizer())
     assert network.loss is not None
     sized = network.shapes(arguments.batch or BATCH, arguments.time or TIME)
-    options = _options(arguments, {tensor.name: shape for tensor, shape in sized.items()})
+    options = _options(arguments, {tensor.name: shape for tensor, shape in sized.items()}, config.device)
     collections = {"losses": [network.loss.name], "train_op": [train_op.name]}
     return Step(arguments, network.graph, collections, network.options.get("memory"), options)
 
@@ -127,7 +132,8 @@ def _from_returnn(arguments: argparse.Namespace, file: ConfigFile) -> Step:
     batch = batch_of(arguments, step.inputs) if is_sized or not (shapes or step.inputs.largest_batches()) else None
     with errors_as_flags():
         request, batch = step.request(
-            Options(own.memory, own.scopes + flags.scopes, shapes, own.keep + flags.keep), batch
+            Options(own.memory, own.scopes + flags.scopes, shapes, own.keep + flags.keep, flags.device or own.device),
+            batch,
         )
     if batch:
         print(f"gradcheckpoint: planning for {batch}", file=sys.stderr)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from gradcheckpoint.cli.arguments import check_option, count, memory
 from gradcheckpoint.errors import CheckpointError, ConfigError
+from gradcheckpoint.front.options import DEVICES
 from gradcheckpoint.quoting import show
 
 CONFIG_SUFFIXES = (".json", ".py", ".config")
@@ -37,9 +38,12 @@ def add_step_arguments(parser: argparse.ArgumentParser, *, configs: bool, more: 
     files = "a MetaGraph (.meta), a GraphDef (.pb, .pbtxt) or a model folder"
     files += "; or a network config (.json, or .py, which is executed)" if configs else ""
     parser.add_argument("file", metavar="FILE", help=files + more)
-    step = parser.add_argument_group("the step and its plan (all but --memory may be repeated)")
+    step = parser.add_argument_group("the step and its plan (all but --memory and --device may be repeated)")
     step.add_argument(
         "--memory", type=memory, metavar="VALUE", help="auto, min, or a budget such as 2GiB or 50%% (default: scopes)"
+    )
+    step.add_argument(
+        "--device", choices=DEVICES, help="where the ops without a placement will run (default: as on this machine)"
     )
     for flag, metavar, kind, text in (
         ("--loss", "NAME", str, "the loss, or a collection of losses (default: from the losses collection)"),

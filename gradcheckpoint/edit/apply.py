@@ -6,68 +6,61 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from gradcheckpoint.analysis.view import View
 from gradcheckpoint.edit.copier import Copier, Made
 from gradcheckpoint.edit.data_gates import DataGates
 from gradcheckpoint.edit.exact import pin_originals
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.verify import verify_graph, verify_plan
-from gradcheckpoint.graph import cycles, private, walk
-from gradcheckpoint.graph.view import Node, View
+from gradcheckpoint.ir.graph import Graph, Node
 from gradcheckpoint.plan.steps import Plan, Step
+from gradcheckpoint.tf import private, walk
 
 # The ops that a plan adds between a tensor and its readers, such as a gate or a partial sum.
 _PASS_ON = frozenset({"AddV2", "DeepCopy", "EnsureShape", "Identity", "PackBits"})
 
 
-def apply_plan(
-    graph: tf.Graph, view: View, plan: Plan, conditions: int, then: Callable[[Callable[[Node], tf.Operation]], None]
-) -> list[tf.Tensor]:
+def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.Operation]], None]) -> list[tf.Tensor]:
     """Edit ``graph``, all or nothing. Return the tensors that can no longer be fed, as copies would not see it.
 
     ``then`` makes the edits that need the ops of inlined functions. It is given the means to find a node's op.
     """
-    verify_plan(view, plan)
-    _leave_out_held(view)
+    verify_plan(plan)
+    view, read, compiles = plan.view, plan.view.graph, plan.view.machine.compiles
     with private.bare(graph), Journal() as journal:
-        pin_originals((step.node for step in plan.steps if step.is_copy and not view.compiled), view.nodes, journal)
-        copier = Copier(graph, len(plan.steps) + view.size + len(view.nodes))
-        editor = _Editor(copier, journal, conditions, DataGates(view, conditions) if view.compiled else None)
+        pin_originals({view: [step.node for step in plan.steps if step.is_copy and not compiles]}, journal)
+        copier = Copier(graph, view, len(plan.steps) + read.size + len(view.nodes))
+        editor = _Editor(view, copier, journal)
         for step in plan.steps:
             editor.realize(step)
         for op, readers in plan.outside_guards.items():
             journal.add_controls(op, editor.guards(readers, 0))
-        editor.replace_inlined(view)
+        editor.replace_inlined(read)
         then(lambda node: copier.original(node).op)
         editor.copier.join_branches()
-        verify_graph([*(editor.made[step].op for step in plan.steps), *plan.outside_guards], view)
-        if view.closed and view.inlined:
-            private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in view.inlined.items()})
+        verify_graph([*(editor.made[step].op for step in plan.steps), *plan.outside_guards], read)
+        if read.closed and read.inlined:
+            private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in read.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
     # A feed still reaches the readers of a tensor that only passes through an added op.
     passing = [step.node for step in plan.steps if step.node.type in _PASS_ON and not step.node.placed]
     # Packing would not keep the values of a fed float.
-    passed_on = {t.name for node in passing for t in node.inputs if not (node.type == "PackBits" and t.is_float)}
+    passed_on = {t.name for node in passing for t in view.inputs[node] if not (node.type == "PackBits" and t.is_float)}
     bypassed = [tensor for tensor in journal.bypassed if tensor.name not in passed_on]
     return list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
 
 
-def _leave_out_held(view: View) -> None:
-    """Take from each loop that is yet to be made the inputs that only show what it holds."""
-    ends = [node for outputs, end in view.inlined.values() for node in (end, *(tensor.node for tensor in outputs))]
-    for node in cycles.sort([*view.nodes, *ends], Node.predecessors, repr) if ends else ():
-        if node.loop is not None and not node.placed:
-            del node.inputs[len(node.op.inputs) :]
-
-
 class _Editor:
-    def __init__(self, copier: Copier, journal: Journal, conditions: int, data_gates: DataGates | None) -> None:
-        self.copier, self._journal, self._conditions, self._data_gates = copier, journal, conditions, data_gates
+    def __init__(self, view: View, copier: Copier, journal: Journal) -> None:
+        self.copier, self._journal, self._conditions = copier, journal, view.conditions
+        self._data_gates = DataGates(view) if view.machine.compiles else None
         self.made: dict[Step, Made] = {}
 
     def realize(self, step: Step) -> None:
         node, made = step.node, self.made
         # A source that is not the tensor's own node is a gate, which has one output.
-        inputs = [made[s].outputs[t.index if s.node is t.node else 0] for s, t in zip(step.sources, node.inputs)]
+        pairs = zip(step.sources, self.copier.wired_inputs(node))
+        inputs = [made[source].outputs[tensor.index if source.node is tensor.node else 0] for source, tensor in pairs]
         if self._data_gates:
             inputs = self._data_gates.gated(step, inputs, made)
         waits = [made[gate].op for gate in step.gates]
@@ -90,13 +83,13 @@ class _Editor:
         with tf.control_dependencies(ops):
             return [tf.raw_ops.ControlTrigger(name=f"{ops[0].name}/guard")]
 
-    def replace_inlined(self, view: View) -> None:
+    def replace_inlined(self, read: Graph) -> None:
         """Leave each inlined op without readers, those that the targets do not need included, so it never runs."""
-        for op, (outputs, end) in view.inlined.items():
+        for op, (outputs, end) in read.inlined.items():
             for old, new in zip(op.outputs, outputs):
                 for reader, slot in walk.places_of(old):
-                    if reader not in view.inlined:
+                    if reader not in read.inlined:
                         self._journal.set_input(reader, slot, self.copier.tensor(new))
             for reader in private.control_readers(op):
-                if reader not in view.inlined:
+                if reader not in read.inlined:
                     self._journal.replace_control(reader, op, self.copier.original(end).op)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import marks, private, private_loops
+from gradcheckpoint.tf import marks, private, private_loops
 
 Create = Callable[[tf.Graph, Any, Sequence[tf.Tensor], Sequence[tf.Operation]], tf.Operation]
 

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from gradcheckpoint.analysis.view import View
 from gradcheckpoint.edit import clone, synthetic
 from gradcheckpoint.errors import CycleError
-from gradcheckpoint.graph import cycles, marks, private
-from gradcheckpoint.graph.view import Branch, Node, Tensor
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ir.graph import Branch, Node, Tensor
+from gradcheckpoint.tf import marks, private
 
 
 class Made(NamedTuple):
@@ -23,8 +25,8 @@ class Made(NamedTuple):
 class Copier:
     """Makes ops from the view, which is a snapshot: it never walks the graph that it is adding to."""
 
-    def __init__(self, graph: tf.Graph, most_ops: int) -> None:
-        self._graph = graph
+    def __init__(self, graph: tf.Graph, view: View, most_ops: int) -> None:
+        self._graph, self._view = graph, view
         self._remaining = most_ops
         self._originals: dict[Node, Made] = {}
         self._in_branch: list[tuple[tf.Operation, Branch]] = []
@@ -36,11 +38,16 @@ class Copier:
         if node not in self._originals:
 
             def lacking(other: Node) -> list[Node]:
-                return [n for n in other.predecessors() if not n.placed and n not in self._originals]
+                earlier = (*(tensor.node for tensor in self.wired_inputs(other)), *other.controls)
+                return [n for n in earlier if not n.placed and n not in self._originals]
 
             for other in cycles.sort([node], lacking, repr):
-                self.make(other, [self.tensor(tensor) for tensor in other.inputs], self.controls(other), False)
+                self.make(other, [*map(self.tensor, self.wired_inputs(other))], self.controls(other), False)
         return self._originals[node]
+
+    def wired_inputs(self, node: Node) -> Sequence[Tensor]:
+        """Return the inputs that the op of ``node`` takes, without those that only show which memory it holds."""
+        return self._view.inputs[node][: len(node.ports) or None]
 
     def tensor(self, tensor: Tensor) -> tf.Tensor:
         return tensor.real if tensor.node.placed else self.original(tensor.node).outputs[tensor.index]
@@ -89,7 +96,8 @@ class Copier:
         if is_copy:
             attributes = {marks.COPY_OF: clone.mark(self._name(node))}
         else:
-            attributes = {} if node.scope is None else {marks.SCOPE: clone.mark(node.scope)}
+            scope = self._view.scopes[node]
+            attributes = {} if scope is None else {marks.SCOPE: clone.mark(scope)}
         device = "" if model.graph is self._graph else node.near.device
         op = clone.clone(model, name, inputs, controls, graph=self._graph, fallback_device=device, **attributes)
         clone.copy_shapes(model, op)

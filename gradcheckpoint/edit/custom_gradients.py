@@ -11,8 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import GradientError
-from gradcheckpoint.graph import cycles, marks, private
-from gradcheckpoint.graph.facts import PURE, SUMS, Kind, kind_of
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ops.facts import PURE, SUMS, Kind, kind_of
+from gradcheckpoint.tf import marks, private
 
 _ATTRIBUTE = "_gradient_op_type"
 

@@ -14,10 +14,11 @@ from math import inf, prod
 
 import tensorflow as tf
 
+from gradcheckpoint.analysis.buffers import notable_size
+from gradcheckpoint.analysis.view import View
 from gradcheckpoint.edit.copier import Made
-from gradcheckpoint.graph.facts import Kind
-from gradcheckpoint.graph.view import Node, View
-from gradcheckpoint.plan.buffers import notable_size
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.plan.steps import Step
 
 _FEWEST_ELEMENTS = 64  # a smaller result may be a shape or a bound, which XLA must know when it compiles
@@ -29,8 +30,8 @@ _INTEGER_SLOTS = {"Cast": 0, "GatherV2": 1, "OneHot": 0, "ResourceGather": 1, "U
 class DataGates:
     """Is shown the steps of a plan in order, and gates those that XLA would merge or run early."""
 
-    def __init__(self, view: View, conditions: int) -> None:
-        self._notable, self._conditions = notable_size(view.nodes), conditions
+    def __init__(self, view: View) -> None:
+        self._view, self._notable, self._conditions = view, notable_size(view), view.conditions
         self._never: dict[str, tf.Tensor] = {}  # for each device
         # Asking about a result holds it until the gate. So a landmark is forgotten once a later one follows from it.
         self._unawaited: dict[Step, None] = {}
@@ -44,14 +45,14 @@ class DataGates:
         self._follows[step] = follows
         if step.is_copy and any(source in self._burst for source in step.sources):
             self._burst.add(step)
-        elif not step.is_copy and node.makes:
+        elif not step.is_copy and step.use.makes:
             self._burst.clear()
-        if not node.makes or step.needs & self._conditions:
+        if not step.use.makes or step.needs & self._conditions:
             return inputs
         if self._is_landmark(node) and (not step.is_copy or step in self._burst):
             for other in follows:
                 del self._unawaited[other]
-        slot = _smallest_input(node)
+        slot = _smallest_input(self._view, node)
         if slot is not None and self._needs_gate(step, node.inputs[slot].nbytes):
             with tf.name_scope("gate"), tf.device((node.op if node.placed else node.near).device or None):
                 never = self._wait(node.device, made)
@@ -69,15 +70,15 @@ class DataGates:
     def _needs_gate(self, step: Step, input_bytes: int) -> bool:
         node = step.node
         if step.is_copy and step not in self._burst:
-            return any(prod(tensor.shape) >= _FEWEST_ELEMENTS for tensor in node.makes)
+            return any(prod(tensor.shape) >= _FEWEST_ELEMENTS for tensor in step.use.makes)
         # Holding these back keeps weight gradients from lagging behind. The gate costs a copy of the input.
-        is_next = node.kind is Kind.HEAVY and not node.forward and bool(self._unawaited)
-        return is_next and node.makes[0].nbytes >= max(input_bytes, self._notable)
+        is_next = node.kind is Kind.HEAVY and node not in self._view.forward and bool(self._unawaited)
+        return is_next and step.use.makes[0].nbytes >= max(input_bytes, self._notable)
 
     def _is_landmark(self, node: Node) -> bool:
         if not node.outputs[0].dtype.startswith(("float", "bfloat")):
             return False
-        read = max((tensor.nbytes for tensor in node.inputs if tensor.buffers), default=0)
+        read = max((tensor.nbytes for tensor in self._view.inputs[node] if self._view.behind[tensor]), default=0)
         if node.kind is Kind.HEAVY:
             return max(read, node.outputs[0].nbytes) >= self._notable
         return read >= self._notable and node.type in _REDUCTIONS
@@ -95,7 +96,7 @@ class DataGates:
         return never
 
 
-def _smallest_input(node: Node) -> int | None:
+def _smallest_input(view: View, node: Node) -> int | None:
     slots = [slot for slot, tensor in enumerate(node.inputs) if tensor.is_float or tensor.dtype == "bool"]
     if node.kind is Kind.NOISE:
         slots = [1]  # the seed, or the key
@@ -104,5 +105,5 @@ def _smallest_input(node: Node) -> int | None:
     elif node.type in ("LinSpace", "Range"):
         slots = []
     # A constant is left for XLA to fold, as it does with the exponent of a power.
-    slots = [slot for slot in slots if not node.inputs[slot].node.constant] or slots
+    slots = [slot for slot in slots if not view.uses[view.inputs[node][slot].node].constant] or slots
     return min(slots, key=lambda slot: node.inputs[slot].nbytes, default=None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private
+from gradcheckpoint.tf import private
 
 
 class Journal:

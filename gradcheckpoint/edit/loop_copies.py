@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from gradcheckpoint.edit.clone import clone, mark
 from gradcheckpoint.edit.journal import Journal
-from gradcheckpoint.graph import marks, private, private_loops, walk
-from gradcheckpoint.graph.facts import ENTERS
-from gradcheckpoint.graph.loops import Loop
-from gradcheckpoint.graph.view import Tensor
-from gradcheckpoint.plan.restack import Restack
+from gradcheckpoint.ir.graph import Tensor
+from gradcheckpoint.ir.loops import Loop
+from gradcheckpoint.ops.facts import ENTERS
+from gradcheckpoint.plan.loops.restack import Restack
+from gradcheckpoint.tf import marks, private, private_loops, walk
 
 
 class LoopJournal(Journal):

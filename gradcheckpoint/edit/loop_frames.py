@@ -10,11 +10,12 @@ from gradcheckpoint.edit import loop_copies
 from gradcheckpoint.edit.clone import clone
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.loop_copies import LoopJournal, limit_iterations
-from gradcheckpoint.graph import anatomy, private, private_loops, walk
-from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
-from gradcheckpoint.graph.loops import Loop
-from gradcheckpoint.plan.loops import LoopPlan
-from gradcheckpoint.plan.restack import Restack
+from gradcheckpoint.ir.loops import Loop
+from gradcheckpoint.ops.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
+from gradcheckpoint.plan.loops.planner import LoopPlan
+from gradcheckpoint.plan.loops.restack import Restack
+from gradcheckpoint.read import anatomy
+from gradcheckpoint.tf import private, private_loops, walk
 
 
 def edit_frames(outermost: LoopPlan, journal: LoopJournal) -> None:

@@ -13,11 +13,12 @@ import tensorflow as tf
 from gradcheckpoint.edit import loop_copies
 from gradcheckpoint.edit.journal import Journal
 from gradcheckpoint.edit.loop_copies import LoopJournal, limit_iterations
-from gradcheckpoint.graph import anatomy, private, private_loops, walk
-from gradcheckpoint.graph.loops import Loop, Stack, unwrapped
-from gradcheckpoint.graph.view import Node, Tensor
-from gradcheckpoint.plan.loops import LoopPlan
-from gradcheckpoint.plan.restack import Restack
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.loops import Loop, Stack, unwrapped
+from gradcheckpoint.plan.loops.planner import LoopPlan
+from gradcheckpoint.plan.loops.restack import Restack
+from gradcheckpoint.read import anatomy
+from gradcheckpoint.tf import private, private_loops, walk
 
 OpOf = Callable[[Node], tf.Operation]
 
@@ -134,7 +135,7 @@ def _unread_lists(plans: Sequence[LoopPlan], op_of: OpOf) -> set[Stack]:
                 )
             if is_private and not stack.fixed:
                 private_stacks[unwrapped(stack.value)] = stack
-                unread.update([stack] if stack.dropped else ())
+                unread.update([stack] if stack in plan.dropped else ())
     return unread
 
 

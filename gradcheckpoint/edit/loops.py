@@ -16,9 +16,9 @@ from gradcheckpoint.edit.exact import pin_originals
 from gradcheckpoint.edit.loop_copies import LoopJournal
 from gradcheckpoint.edit.loop_frames import edit_frames
 from gradcheckpoint.edit.loop_functions import OpOf, edit_functions
-from gradcheckpoint.graph import private, private_loops
-from gradcheckpoint.graph.loops import Loop
-from gradcheckpoint.plan.loops import LoopPlan
+from gradcheckpoint.ir.loops import Loop
+from gradcheckpoint.plan.loops.planner import LoopPlan
+from gradcheckpoint.tf import private, private_loops
 
 
 @contextlib.contextmanager
@@ -37,9 +37,7 @@ def apply_loop_plans(graph: tf.Graph, plans: Sequence[LoopPlan], journal: LoopJo
     """Edit the loops of ``graph``. ``op_of`` gives the op of a loop's node."""
     with private.bare(graph):
         for plan in plans:
-            restacks = (restack for inner in plan.nest() for restack in inner.restacks)
-            around = (node for inner in plan.nest() for node in inner.loop.body.nodes)
-            pin_originals((node for restack in restacks for node in restack.copies), around, journal)
+            pin_originals({p.body: [node for r in p.restacks for node in r.copies] for p in plan.nest()}, journal)
             if plan.loop.function is not None:
                 edit_functions(plan, op_of, journal)
             else:

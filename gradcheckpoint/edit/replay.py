@@ -14,7 +14,7 @@ from typing import Any, Optional
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import pins, private, walk
+from gradcheckpoint.tf import pins, private, walk
 
 TWINS = {
     "RandomUniform": tf.raw_ops.StatelessRandomUniform,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradcheckpoint.graph import private_loops
-from gradcheckpoint.graph.view import Node
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.tf import private_loops
 
 # Read as one 64-bit word, eight bytes of 0 or 1 are gathered into the top byte by one multiplication.
 _GATHER_BITS = 0x0102040810204080

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.files.parse import GraphFile
-from gradcheckpoint.graph import cycles, private_files
-from gradcheckpoint.graph.defs import all_nodes, op_name
-from gradcheckpoint.graph.facts import NEXT_ITERATIONS
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ops.facts import NEXT_ITERATIONS
+from gradcheckpoint.tf import private_files
+from gradcheckpoint.tf.defs import all_nodes, op_name
 
 
 def load_op_libraries(libraries: Iterable[str]) -> None:

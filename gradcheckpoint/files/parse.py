@@ -13,7 +13,7 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.graph import private_files
+from gradcheckpoint.tf import private_files
 
 MOST_TEXT_BYTES = 128 * 2**20  # protobuf parses text in Python, at about a megabyte a second
 MOST_OPS = 1_000_000

@@ -10,8 +10,8 @@ import dataclasses
 from typing import Any
 
 from gradcheckpoint.files.parse import GraphFile
-from gradcheckpoint.graph import private_files
-from gradcheckpoint.graph.defs import all_nodes, copy_of
+from gradcheckpoint.tf import private_files
+from gradcheckpoint.tf.defs import all_nodes, copy_of
 
 _SHAPES = "_output_shapes"
 

@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError, GradientError
-from gradcheckpoint.graph import names, walk
-from gradcheckpoint.graph.facts import Kind, kind_of
+from gradcheckpoint.ops.facts import Kind, kind_of
+from gradcheckpoint.tf import names, walk
 
 Collections = Mapping[str, Sequence[str]]
 

@@ -10,7 +10,7 @@ from google.protobuf import message, text_format
 
 from gradcheckpoint.files import paths
 from gradcheckpoint.files.parse import GraphFile
-from gradcheckpoint.graph import marks
+from gradcheckpoint.tf import marks
 
 
 def source_line(file: GraphFile, name: str) -> str | None:

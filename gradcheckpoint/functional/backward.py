@@ -21,9 +21,8 @@ from gradcheckpoint.functional.call import tensors_in
 from gradcheckpoint.functional.copies import Copies
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.trace import aliases
-from gradcheckpoint.graph import differentiate, private_backward, private_tape
-from gradcheckpoint.graph.facts import ENTERS, SWITCHES
-from gradcheckpoint.graph.functions import CALLERS
+from gradcheckpoint.ops.facts import CALLERS, ENTERS, SWITCHES
+from gradcheckpoint.tf import differentiate, private_backward, private_tape
 
 _installed = contextlib.ExitStack()
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import CheckpointWarning, GradientError
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.tf import private_tape
 
 
 @dataclasses.dataclass(frozen=True)

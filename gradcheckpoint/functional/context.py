@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private, private_tape
+from gradcheckpoint.tf import private, private_tape
 
 
 class RecomputeContext:

@@ -13,9 +13,9 @@ from gradcheckpoint.functional import effects, gates, kept, variables
 from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.step_constants import SMALL
-from gradcheckpoint.graph import cycles, marks, pins, private, private_backward, private_loops, private_tape
-from gradcheckpoint.graph.facts import SWITCHES
-from gradcheckpoint.graph.functions import CALLERS, WHILES
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ops.facts import CALLERS, SWITCHES, WHILES
+from gradcheckpoint.tf import marks, pins, private, private_backward, private_loops, private_tape
 
 
 class Copies:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from gradcheckpoint.edit import replay
 from gradcheckpoint.functional import context
-from gradcheckpoint.graph import pins, private_tape
+from gradcheckpoint.tf import pins, private_tape
 
 # Takes a stateful random op, and whether the user gave it a seed. Gives its twin's seed, or None to leave it as it is.
 Source = Callable[[tf.Operation, bool], Any]

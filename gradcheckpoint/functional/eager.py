@@ -14,7 +14,7 @@ from gradcheckpoint.functional import backward, context
 from gradcheckpoint.functional.call import Call, result_positions, substitute, tensors_in
 from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.recording import Record, Recorder, Replayer
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.tf import private_tape
 
 _is_watched: contextvars.ContextVar[bool] = contextvars.ContextVar("is_watched", default=False)
 

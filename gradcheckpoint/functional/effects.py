@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.functional.call import Call
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.tf import private_tape
 
 # Stateful in name, but safe to run again.
 _REPEATABLE = re.compile(

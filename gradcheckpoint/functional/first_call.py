@@ -11,7 +11,7 @@ from gradcheckpoint.functional import variables
 from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.trace import aliases
-from gradcheckpoint.graph import private, private_backward, private_tape, walk
+from gradcheckpoint.tf import private, private_backward, private_tape, walk
 
 
 @dataclasses.dataclass(frozen=True)

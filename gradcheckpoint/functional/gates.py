@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.edit.synthetic import fence
-from gradcheckpoint.graph import pins, private, private_backward, private_tape
+from gradcheckpoint.tf import pins, private, private_backward, private_tape
 
 
 class Gate:

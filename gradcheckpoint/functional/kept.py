@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from gradcheckpoint.functional import variables
 from gradcheckpoint.functional.region import Region
-from gradcheckpoint.graph import private, private_tape, walk
-from gradcheckpoint.graph.facts import COMPARES, ENTERS, SWITCHES, Kind, kind_of
-from gradcheckpoint.graph.functions import CALLERS
+from gradcheckpoint.ops.facts import CALLERS, COMPARES, ENTERS, SWITCHES, Kind, kind_of
+from gradcheckpoint.tf import private, private_tape, walk
 
 # Their gradients may look for an output among the values of an input, or magnify a rounding error in one.
 _NEED_EXACT_INPUTS = COMPARES | CALLERS | ENTERS

@@ -12,7 +12,7 @@ from typing import Any, Optional
 import tensorflow as tf
 
 from gradcheckpoint.errors import GradientError
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.tf import private_tape
 
 # Takes a gradient or None for each result, and which sources a tape watches (None when tf.gradients is asking).
 # Gives a gradient or None for each source.

@@ -10,9 +10,9 @@ import tensorflow as tf
 from gradcheckpoint.functional import effects
 from gradcheckpoint.functional.comparison import CONSTANT, STORED, TENSOR, Expressions, describe_closure
 from gradcheckpoint.functional.trace import Trace, aliases
-from gradcheckpoint.graph import cycles, pins, private_tape
-from gradcheckpoint.graph.facts import ENTERS, NEXT_ITERATIONS, SWITCHES
-from gradcheckpoint.graph.functions import CALLERS, WHILES
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ops.facts import CALLERS, ENTERS, NEXT_ITERATIONS, SWITCHES, WHILES
+from gradcheckpoint.tf import pins, private_tape
 
 
 class Outline:

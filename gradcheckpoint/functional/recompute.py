@@ -14,7 +14,7 @@ from gradcheckpoint.functional import backward, context, eager, first_call, regi
 from gradcheckpoint.functional.call import Call, map_leaves, substitute
 from gradcheckpoint.functional.draws import derived_seed, fresh_seed
 from gradcheckpoint.functional.link import link
-from gradcheckpoint.graph import hooks, private_tape
+from gradcheckpoint.tf import hooks, private_tape
 
 # Keeps the seeds of nested calls apart from the numbers that a function draws from [seed, small number].
 _NESTED = 1 << 30

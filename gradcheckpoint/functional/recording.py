@@ -22,8 +22,8 @@ from gradcheckpoint.edit import synthetic
 from gradcheckpoint.functional import effects, variables
 from gradcheckpoint.functional.call import Call, tensors_in
 from gradcheckpoint.functional.comparison import CONSTANT, STORED, TENSOR, Expressions, describe_closure
-from gradcheckpoint.graph import private_eager, private_tape
-from gradcheckpoint.graph.facts import Kind, kind_of
+from gradcheckpoint.ops.facts import Kind, kind_of
+from gradcheckpoint.tf import private_eager, private_tape
 
 Tensors = list[tf.Tensor]
 _NO_GRADIENT = frozenset({"OnesLike", "StopGradient", "ZerosLike"})

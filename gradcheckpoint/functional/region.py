@@ -12,8 +12,9 @@ from gradcheckpoint.functional.call import Call, result_positions, tensors_in
 from gradcheckpoint.functional.draws import Draws
 from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.trace import Trace, aliases
-from gradcheckpoint.graph import facts, pins, private_backward, private_tape
-from gradcheckpoint.graph.functions import CALLERS
+from gradcheckpoint.ops import rules
+from gradcheckpoint.ops.facts import CALLERS, PURE, Kind, kind_of
+from gradcheckpoint.tf import pins, private_backward, private_tape
 
 # The engine does not know the sizes of these, but they are as safe to repeat as any op in its table.
 _ALSO_PURE = ("TensorList", "EmptyTensorList", "Optional", "CudnnRNN")
@@ -98,15 +99,17 @@ def _copyable(trace: Trace, causes: dict[tf.Operation, str]) -> dict[tf.Operatio
         return not tensor.dtype.is_floating or tensor.op in exact or tensor.op.type == "Const" or is_kept_scalar
 
     for op in trace.ops:
-        if trace.loop_of(op) is not None or op in causes or not _is_pure(op):
+        kind = _kind(op)
+        if trace.loop_of(op) is not None or op in causes or kind not in PURE:
             continue
         inputs_are_exact = all(map(is_exact, op.inputs))
         takes_float = bool(op.inputs) and op.inputs[0].dtype.is_floating
-        if facts.jumps(op.type, takes_float, op.outputs[0].dtype.is_floating):
-            if not inputs_are_exact:
-                continue
-            jumping += [op] if takes_float else []
-        if facts.is_exact(facts.kind_of(op.type), inputs_are_exact):
+        seen = rules.Op(op.type, kind, op.device, takes_float, op.outputs[0].dtype.is_floating)
+        if rules.obstacle(seen, inputs_are_exact):
+            continue
+        if seen.jumps and takes_float:
+            jumping.append(op)
+        if rules.is_exact(kind, inputs_are_exact):
             exact.add(op)
         found[op] = list(op.control_inputs)
     for op in pins.feeding(jumping, lambda op: [t.op for t in op.inputs if t.dtype.is_floating and t.op in found]):
@@ -114,15 +117,18 @@ def _copyable(trace: Trace, causes: dict[tf.Operation, str]) -> dict[tf.Operatio
     return found
 
 
-def _is_pure(op: tf.Operation) -> bool:
-    if op.type in CALLERS or is_link(op):
-        return bool(op.outputs)
+def _kind(op: tf.Operation) -> Kind:
+    """Return the kind of ``op`` in a region, where a call, cond or loop without side effects is copied whole."""
+    if is_link(op):
+        return Kind.ALIAS
+    if op.type in CALLERS:
+        return Kind.LIGHT if op.outputs else Kind.UNKNOWN
     # Which input of a Merge is alive is settled in the forward pass.
     if op.type == "Merge" or any(tensor.dtype == tf.resource for tensor in op.inputs):
-        return False
-    if op.type.startswith(_ALSO_PURE):
-        return effects.is_repeatable(op.type, effects.dropout_of(op.node_def))
-    return facts.kind_of(op.type) in facts.PURE and facts.repeats_on(op.type, op.device)
+        return Kind.UNKNOWN
+    if op.type.startswith(_ALSO_PURE) and effects.is_repeatable(op.type, effects.dropout_of(op.node_def)):
+        return Kind.LIGHT
+    return kind_of(op.type)
 
 
 def _hold_back_draws(region: Region) -> None:

@@ -24,7 +24,7 @@ from gradcheckpoint.functional import recompute, variables
 from gradcheckpoint.functional.call import Call
 from gradcheckpoint.functional.traced_step import TracedStep
 from gradcheckpoint.functional.windows import Windows, new_list, stack
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.tf import private_tape
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

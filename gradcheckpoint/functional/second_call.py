@@ -24,8 +24,8 @@ from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import USES_A_TABLE
 from gradcheckpoint.functional.trace import Trace, aliases
-from gradcheckpoint.graph import marks, pins, private, private_backward, private_tape, walk
-from gradcheckpoint.graph.functions import WHILES
+from gradcheckpoint.ops.facts import WHILES
+from gradcheckpoint.tf import marks, pins, private, private_backward, private_tape, walk
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.functional.recompute import recompute_grad
-from gradcheckpoint.graph import private_tape
+from gradcheckpoint.tf import private_tape
 
 Block = Callable[[Any], Any]
 

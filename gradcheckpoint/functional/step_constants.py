@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from gradcheckpoint.functional.trace import aliases
-from gradcheckpoint.graph import private_backward, private_tape
+from gradcheckpoint.tf import private_backward, private_tape
 
 SMALL = 1024  # A constant of up to this many elements is made anew in another function.
 steps: weakref.WeakSet[tf.Graph] = weakref.WeakSet()

@@ -13,8 +13,9 @@ import tensorflow as tf
 from gradcheckpoint.edit import clone
 from gradcheckpoint.functional import effects, gates, kept, variables
 from gradcheckpoint.functional.copies import Copies
-from gradcheckpoint.graph import cycles, marks, private, private_backward, private_tape, walk
-from gradcheckpoint.graph.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ops.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
+from gradcheckpoint.tf import marks, private, private_backward, private_tape, walk
 
 _FILLS_ARRAY = frozenset({"TensorArrayV3", "TensorArrayScatterV3", "TensorArraySplitV3", "TensorArrayWriteV3"})
 _READS_ARRAY = ("TensorArrayConcat", "TensorArrayGather", "TensorArrayRead", "TensorArraySize")

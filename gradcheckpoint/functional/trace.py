@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import private, private_backward, private_tape
-from gradcheckpoint.graph.facts import ENTERS, SWITCHES
+from gradcheckpoint.ops.facts import ENTERS, SWITCHES
+from gradcheckpoint.tf import private, private_backward, private_tape
 
 
 class Trace:

@@ -13,7 +13,7 @@ from gradcheckpoint.edit import synthetic
 from gradcheckpoint.errors import GradientError
 from gradcheckpoint.functional import context, effects, step_constants, variables
 from gradcheckpoint.functional.draws import Draws, StepSeeds, derived_seed, fresh_seed
-from gradcheckpoint.graph import pins, private_backward, private_tape, walk
+from gradcheckpoint.tf import pins, private_backward, private_tape, walk
 
 Tensors = list[tf.Tensor]
 

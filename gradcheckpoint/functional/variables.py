@@ -11,9 +11,8 @@ import tensorflow as tf
 from gradcheckpoint.functional import gates
 from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.trace import Trace, aliases
-from gradcheckpoint.graph import private, private_backward, private_tape
-from gradcheckpoint.graph.facts import ENTERS, SLICES, SWITCHES, Kind, kind_of
-from gradcheckpoint.graph.functions import CALLERS, WHILES
+from gradcheckpoint.ops.facts import CALLERS, ENTERS, SLICES, SWITCHES, WHILES, Kind, kind_of
+from gradcheckpoint.tf import private, private_backward, private_tape
 
 _FORWARDERS = ENTERS | SWITCHES | {"Identity", "RefIdentity"}
 _SNAPSHOTS = "_gradcheckpoint_snapshots"

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint import api
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.options import parse_options
+from gradcheckpoint.front import api
+from gradcheckpoint.front.options import parse_options
 
 __all__ = ["checkpointed"]
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint import api
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.graph import differentiate, private, walk
-from gradcheckpoint.graph.facts import Kind, kind_of
+from gradcheckpoint.front import api
+from gradcheckpoint.ops.facts import Kind, kind_of
+from gradcheckpoint.tf import differentiate, private, walk
 
 __all__ = ["gradients", "gradients_collection", "gradients_memory", "gradients_speed"]
 

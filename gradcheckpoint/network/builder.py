@@ -15,6 +15,7 @@ import tensorflow as tf
 
 import gradcheckpoint
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.front.options import MOST_ELEMENTS
 from gradcheckpoint.network import values
 from gradcheckpoint.network.config import Config, Input, Source, load
 from gradcheckpoint.network.frames import Frames, TimeAxis
@@ -22,7 +23,6 @@ from gradcheckpoint.network.layer import build_layer
 from gradcheckpoint.network.losses import summed_loss
 from gradcheckpoint.network.parameters import Parameters, name_scope
 from gradcheckpoint.network.wiring import INPUT_PREFIX, LayerSpec
-from gradcheckpoint.options import MOST_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +135,7 @@ def build(source: Source, *, scopes: bool = True, seed: int | None = None) -> Ne
             builder.parameters.variables,
             loss=tf.add_n(losses, name="loss") if losses else None,
             updates=tuple(builder.updates),
-            options={} if config.memory is None else {"memory": config.memory},
+            options={name: value for name in ("memory", "device") if (value := getattr(config, name)) is not None},
         )
 
 

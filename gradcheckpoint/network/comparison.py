@@ -7,7 +7,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 import gradcheckpoint
-from gradcheckpoint import trials
+from gradcheckpoint.front import trials
 from gradcheckpoint.network.builder import Network, build
 from gradcheckpoint.network.config import Config
 from gradcheckpoint.report.comparison import Comparison

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Union
 
+from gradcheckpoint.front.options import DEVICE_KEY, device_setting, memory_setting
 from gradcheckpoint.network import files, values
 from gradcheckpoint.network.common_options import PARAMETER_NOISE
 from gradcheckpoint.network.wiring import LayerSpec, check_name, wire
-from gradcheckpoint.options import memory_setting
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,17 @@ class Config:
     layers: tuple[LayerSpec, ...]
     noise: Mapping[str, Any]
     memory: int | str | None
+    device: str | None = None
 
 
 Source = Union[Config, Mapping[str, Any], str, "os.PathLike[str]"]
 
 
-_SETTINGS: dict[str, values.Check] = {"gradient_checkpoint": memory_setting, **PARAMETER_NOISE}
+_SETTINGS: dict[str, values.Check] = {
+    "gradient_checkpoint": memory_setting,
+    DEVICE_KEY: device_setting,
+    **PARAMETER_NOISE,
+}
 _TOP_LEVEL: dict[str, values.Check] = {"extern_data": values.table, "network": values.table, **_SETTINGS}
 _INPUT: dict[str, values.Check] = {
     "dim": values.count,
@@ -83,6 +88,7 @@ def _parse(entries: object) -> Config:
         layers=wire(options["network"], {key: entry.dim for key, entry in inputs.items()}),
         noise={key: options[key] for key in PARAMETER_NOISE if key in options},
         memory=options.get("gradient_checkpoint"),
+        device=options.get(DEVICE_KEY),
     )
 
 

@@ -1,1 +1,1 @@
-"""From a view to a plan. Nothing here imports TensorFlow."""
+"""The simulator, the search over the moves, and the gates that make TensorFlow follow a plan."""

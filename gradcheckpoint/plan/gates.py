@@ -5,8 +5,8 @@ that allocates much waits for the ops before it in the plan that allocate or fre
 them. Only ops that compute are waited for, as Grappler removes constants, identities and no-ops. Where memory is below
 the peak, the latest ops are not waited for as long as what they hold fits in half the difference, so threads stay busy.
 
-A gate must not add to what an op needs (see ``needs.py``). A copy is fetched by no one, so it may need whatever all its
-readers need. An original that would run ahead, such as weight noise, is *moved*: its readers get a gated copy.
+A gate must not add to what an op needs (see ``analysis/needs.py``). Nobody fetches a copy, so it may need whatever
+all its readers need. An original that would run ahead, such as weight noise, is *moved*: its readers get a gated copy.
 Nor may a gate come between two ops that a runtime merges (see ``merges.py``).
 """
 
@@ -17,50 +17,53 @@ from functools import reduce
 from math import inf
 from operator import and_, or_
 
-from gradcheckpoint.graph.facts import SWITCHES, Kind
-from gradcheckpoint.graph.view import Node, View, synthetic
+from gradcheckpoint.analysis.regrouping import regroupable, regrouped_products
+from gradcheckpoint.analysis.view import Use, View
+from gradcheckpoint.ir.build import synthetic
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.ops.facts import SWITCHES, Kind
 from gradcheckpoint.plan.merges import Merges, find_merges, mismatched_activations
 from gradcheckpoint.plan.order import can_move, lazy_nodes
-from gradcheckpoint.plan.regrouping import regroupable, regrouped_products
-from gradcheckpoint.plan.steps import Plan, Step
+from gradcheckpoint.plan.steps import Plan, Step, spell_out
+from gradcheckpoint.plan.timeline import Timeline
 
 _WINDOW = 64  # how many of the latest ops an op may be made to wait for
 _LONGEST_LAG = 8  # how many of the latest ops may still be running
 _ALL = (1 << _WINDOW) - 1
 
 
-def add_gates(view: View, plan: Plan, notable: int) -> None:
-    """Set ``gates``, ``needs`` and ``is_moved`` on the steps of ``plan``."""
+def gated_plan(timeline: Timeline, notable: int) -> Plan:
+    """Return the steps of ``timeline``, each with its ``gates``, its ``needs`` and ``is_moved``."""
+    view, plan = timeline.view, spell_out(timeline)
     originals = {step.node: step for step in plan.steps if not step.is_copy}
     allowed = _allowed_needs(view, plan)
     merges = find_merges(plan.steps, originals)
     _chain(view, plan, originals, allowed, notable, merges)
     for step in plan.steps:
-        if not step.is_copy and step.needs != step.node.needs:
+        if not step.is_copy and step.needs != view.needs[step.node]:
             step.is_copy = step.is_moved = True
     for step in plan.steps:
         step.guards = _unordered(step.guards)
-    for op, readers in plan.outside_guards.items():
-        plan.outside_guards[op] = _unordered(readers)
-    fenced = {} if view.compiled else {**dict.fromkeys(mismatched_activations(plan.steps), 1), **merges.fenced}
+    mismatched = dict.fromkeys(mismatched_activations(plan.steps, view.machine), 1)
+    fenced = {} if view.machine.compiles else {**mismatched, **merges.fenced}
     steps = []
     for step in plan.steps:
         if step.gates and step.node.type == "Pow":
             # Grappler turns a small whole power into products, which are many times faster, unless the Pow has a gate.
-            steps.append(_gate_input(step, 0, "Identity"))
+            steps.append(_gate_input(view, step, 0, "Identity"))
         elif step in fenced:
-            steps.append(_gate_input(step, fenced[step], "EnsureShape"))
-        elif step.gates and step in merges.without_controls and not view.compiled:
+            steps.append(_gate_input(view, step, fenced[step], "EnsureShape"))
+        elif step.gates and step in merges.without_controls and not view.machine.compiles:
             # A gate on the op itself would undo its merge. A bias gradient is then summed in bfloat16, and far off.
-            steps.append(_gate_input(step, 1, "EnsureShape"))
+            steps.append(_gate_input(view, step, 1, "EnsureShape"))
         steps.append(step)
-    plan.steps[:] = steps
+    return Plan(view, steps, {op: _unordered(readers) for op, readers in plan.outside_guards.items()})
 
 
-def _gate_input(step: Step, slot: int, type_: str) -> Step:
+def _gate_input(view: View, step: Step, slot: int, type_: str) -> Step:
     """Pass an input of ``step`` through a new op that takes over its gates. Grappler never removes an EnsureShape."""
-    node, tensor = step.node, step.node.inputs[slot]
-    gate = Step(synthetic(type_, "gate", [tensor], node, [tensor]), [step.sources[slot]], needs=step.needs)
+    node, tensor = step.node, view.inputs[step.node][slot]
+    gate = Step(synthetic(type_, "gate", [tensor], node, [tensor]), Use(), [step.sources[slot]], needs=step.needs)
     gate.gates, step.gates = step.gates, ()
     step.sources = [*step.sources[:slot], gate, *step.sources[slot + 1 :]]
     return gate
@@ -73,16 +76,16 @@ def _unordered(readers: Sequence[Step]) -> list[Step]:
 
 def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     lazy = lazy_nodes(view)
-    fixed = {*view.goals, *(loss.node for loss in view.losses)}
+    fixed = set(view.graph.ends)
     fixed.update(other for step in plan.steps for other in step.node.controls)
     shared: dict[Step, int] = {}  # what all of a step's readers may need
     allowed = {}
     for step in reversed(plan.steps):
         node = step.node
-        is_private = step.is_copy or ((node in lazy or node.alias) and node not in fixed and can_move(node))
+        is_private = step.is_copy or ((node in lazy or step.use.alias) and node not in fixed and can_move(view, node))
         # What lies before a branch must not die with it: a gradient that is taken later reads it on both sides.
-        sides = node.outputs[0].needs ^ node.outputs[1].needs if node.type in SWITCHES else 0
-        allowed[step] = needs = node.needs | shared.get(step, 0) & ~sides if is_private else node.needs
+        sides = view.needs[node.outputs[0]] ^ view.needs[node.outputs[1]] if node.type in SWITCHES else 0
+        allowed[step] = needs = view.needs[node] | shared.get(step, 0) & ~sides if is_private else view.needs[node]
         for source in step.sources:
             shared[source] = shared.get(source, needs) & needs
     return allowed
@@ -101,35 +104,38 @@ def _chain(
         return not other.needs & ~allowed[step] and merges.closed_until.get(other, -1) < position
 
     for position, step in enumerate(plan.steps):  # noqa: B007
-        node = step.node
+        node, use = step.node, step.use
         history = histories.setdefault(node.device, [])
-        count, needs, through = len(history), node.needs, []
+        count, needs, through = len(history), view.needs[node], []
         for source in (*step.sources, *(originals[other] for other in node.controls)):
             then, ancestors = after[source]
             is_near = source.node.device == node.device and count - then < _WINDOW
             through.append(ancestors << count - then if is_near else 0)
-            needs |= source.needs & ~source.node.needs
+            needs |= source.needs & ~view.needs[source.node]
         # A Merge runs as soon as one input is there. In the gradient of a cond, that may be zeros, which come early.
         covered = reduce(and_, through) if node.type == "Merge" else reduce(or_, through, 0)
-        computes = node.kind is not Kind.LOOP and bool(node.reads or node.makes)
-        allocates = computes and node.scratch + sum(buffer.nbytes for buffer in node.makes) >= notable
+        computes = node.kind is not Kind.LOOP and bool(use.reads or use.makes)
+        allocates = computes and use.scratch + sum(map(view.nbytes, use.makes)) >= notable
         # Grappler would merge an ungated copy with its original, or regroup an ungated product.
         must_wait = computes and (node in regrouped or (step.is_copy and not any(s.is_copy for s in step.sources)))
         if allocates or must_wait:
             covered = 0 if node in regrouped else covered
-            step.gates, covered = _choose_gates(step, history, after, covered, may_wait_for, unreliable, must_wait)
+            step.gates, covered = _choose_gates(
+                view, step, history, after, covered, may_wait_for, unreliable, must_wait
+            )
             for gate in step.gates:
                 needs |= gate.needs
         step.needs = needs
         # What follows a cond cannot wait for the ops in its branches, but it can wait for their Merge.
-        reads = node.outputs[0].buffers if node.type == "Merge" else node.reads if computes else ()
-        if allocates or any(buffer.nbytes >= notable for buffer in reads):
+        reads = view.behind[node.outputs[0]] if node.type == "Merge" else use.reads if computes else ()
+        if allocates or any(view.nbytes(buffer) >= notable for buffer in reads):
             history.append(step)
             covered = covered << 1 | 1
         after[step] = len(history), covered & _ALL
 
 
 def _choose_gates(
+    view: View,
     step: Step,
     history: list[Step],
     after: dict[Step, tuple[int, int]],
@@ -147,7 +153,7 @@ def _choose_gates(
             age = (uncovered & -uncovered).bit_length()
             uncovered &= uncovered - 1
             other = history[-age]
-            held = _held_if_late(other, step)
+            held = _held_if_late(view, other, step)
             if age <= _LONGEST_LAG and held <= slack:
                 slack -= int(held)
                 passed = other if may_wait_for(other) else passed
@@ -163,10 +169,10 @@ def _choose_gates(
     return gates, covered
 
 
-def _held_if_late(late: Step, step: Step) -> float:
+def _held_if_late(view: View, late: Step, step: Step) -> float:
     """Return the bytes beyond the plan's that are in use during ``step`` if the earlier ``late`` has not finished."""
     if late.run is None or step.run is None:
         return inf
     now = step.run.time
     values = (*late.run.reads, *(value for value in late.run.makes if not value.readers))
-    return late.node.scratch + sum(value.buffer.nbytes for value in values if value.end <= now)
+    return late.use.scratch + sum(view.nbytes(value.buffer) for value in values if value.end <= now)

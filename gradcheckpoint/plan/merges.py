@@ -11,13 +11,13 @@ this, as a graph may run on another machine than the one that rewrote it.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from gradcheckpoint.graph.facts import Kind, kind_of
-from gradcheckpoint.graph.view import Node
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.machine.model import Machine
+from gradcheckpoint.ops.facts import Kind, kind_of
 from gradcheckpoint.plan.steps import Step
 
 # For each op type, the types of reader that it may be merged into. The remapper adds the last two to a convolution.
@@ -26,8 +26,6 @@ _FUSED_INTO = {"Conv2D": ("BiasAdd", "Add", "AddV2", "AddN"), "BiasAdd": ("Add",
 _SUMS = ("Add", "AddV2")
 _GRADIENT_SLOTS = {"BiasAddGrad": 0, "Conv2DBackpropFilter": 2}  # where each takes the upstream gradient
 _TAKES_A_BIAS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
-# With this switch, the remapper fuses a ReluGrad into the gradient of a float16 batch norm on a GPU.
-_CUDNN_SWITCH = "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def _needs(second: Step, first: Step, originals: dict[Node, Step], closed: Conta
 def _maker(step: Step, slot: int) -> Step:
     """Return the step that computes an input of ``step``. Grappler may remove the aliases and casts in between."""
     source = step.sources[slot]
-    while source.sources and (source.node.alias or source.node.type == "Cast"):
+    while source.sources and (source.use.alias or source.node.type == "Cast"):
         source = source.sources[0]
     return source
 
@@ -105,7 +103,7 @@ def _chained_pairs(steps: Sequence[Step]) -> Iterator[tuple[Step, Step]]:
     """Yield each ``Pad`` or ``Conv2D`` with the later ops that may become one op with it."""
     pads: dict[Step, Step] = {}  # for a convolution, or an op that may be fused into one, the Pad before it
     for step in steps:
-        for slot in range(len(step.sources)) if step.node.makes else ():
+        for slot in range(len(step.sources)) if step.use.makes else ():
             source = _maker(step, slot)
             if (slot == 0 or step.node.hidden) and _follows(_MERGED_INTO, source, step):
                 yield source, step
@@ -144,7 +142,7 @@ def _gradient_reads(node: Node) -> list[tuple[str, int]]:
     return [(hidden.type, edge) for hidden in inside for edge in hidden.edges[_GRADIENT_SLOTS[hidden.type]]]
 
 
-def mismatched_activations(steps: Sequence[Step]) -> set[Step]:
+def mismatched_activations(steps: Sequence[Step], machine: Machine) -> set[Step]:
     """Return each ``ReluGrad`` that cuDNN must not fuse with the gradient of a batch norm.
 
     The fused gradient takes the ReLU's mask from the batch norm's reserve space. That holds a mask only if the very
@@ -155,7 +153,7 @@ def mismatched_activations(steps: Sequence[Step]) -> set[Step]:
         if step.node.type == "FusedBatchNormGradV3" and (relu_grad := _maker(step, 0)).node.type == "ReluGrad":
             relu = _maker(relu_grad, 1)
             # Automatic mixed precision may yet turn a float32 graph into a float16 one.
-            if relu.node.type == "Relu" and (relu.node.outputs[0].dtype == "float16" or _CUDNN_SWITCH in os.environ):
+            if relu.node.type == "Relu" and (relu.node.outputs[0].dtype == "float16" or machine.may_fuse_batch_norm):
                 source = _maker(relu, 0)
                 terms = [_maker(source, 0), _maker(source, 1)] if source.node.type in _SUMS else [source]
                 if _maker(step, 5) not in terms:

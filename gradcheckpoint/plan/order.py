@@ -3,42 +3,49 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
-from types import MappingProxyType
 
-from gradcheckpoint.graph.facts import COPYABLE, Kind
-from gradcheckpoint.graph.view import Node, Tensor, View
-from gradcheckpoint.plan.keeps import DRAWN
-from gradcheckpoint.plan.regrouping import regrouped_products
+from gradcheckpoint.analysis.regrouping import regrouped_products
+from gradcheckpoint.analysis.view import Table, Use, View
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ops.facts import COPYABLE, Kind
+from gradcheckpoint.ops.reasons import Reason, Why
+from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 _LONGEST_LAZY_CHAIN = 16
 
 
-def eager_order(view: View) -> list[Node]:
-    """Return the nodes as the executor runs an ungated graph: each as soon as its inputs are there."""
-    stand_ins = {}
-    for inner, outer, factor in regrouped_products(view):
-        flowing, stashed = inner.inputs
-        early = replace(inner, inputs=[stashed, factor], controls=(), reads=stashed.buffers, reuses=stashed.buffers)
-        reads = tuple(dict.fromkeys((*inner.makes, *flowing.buffers)))
-        stand_ins.update(
-            {inner: early, outer: replace(outer, inputs=[*outer.inputs, flowing], reads=reads, reuses=reads)}
-        )
+def as_it_is(view: View) -> Timeline:
+    """Simulate the graph as the executor runs it without gates: each op as soon as its inputs are there."""
+    uses, predecessors = _as_grappler_leaves_it(view)
     start: dict[Node, float] = {}
     for node in view.nodes:
-        start[node] = max([start.get(o, 0.0) + o.cost for o in stand_ins.get(node, node).predecessors()], default=0.0)
+        start[node] = max([start.get(o, 0.0) + uses[o].cost for o in predecessors[node]], default=0.0)
     # Forward ops that need only variables and feeds are all ready at once, but threads take them one chain at a time.
-    lazy = {node for node in lazy_nodes(view) if node.forward and not _is_held(node)}
+    lazy = {node for node in lazy_nodes(view) if node in view.forward and not _is_held(node, uses[node])}
     order: dict[Node, None] = {}
     for node in (*sorted((n for n in view.nodes if n not in lazy), key=start.__getitem__), *view.nodes):
-        _emit(node, order, stand_ins)
-    return [stand_ins.get(node, node) for node in order]
+        _emit(node, order, predecessors)
+    return Timeline(Schedule.of(replace(view, uses=uses), list(order)))
 
 
-def _is_held(node: Node) -> bool:
-    return bool(node.makes) and not node.reuses and node.kind not in (Kind.DRAW, Kind.NOISE)
+def _as_grappler_leaves_it(view: View) -> tuple[Mapping[Node, Use], Mapping[Node, Sequence[Node]]]:
+    """Return the uses and the predecessors of the nodes once Grappler has regrouped the products that it can."""
+    uses, predecessors = Table(Use(), view.uses), dict(view.graph.predecessors)
+    for inner, outer, factor in regrouped_products(view):
+        flowing, stashed = view.inputs[inner]
+        reads = tuple(dict.fromkeys((*uses[inner].makes, *view.behind[flowing])))
+        uses[inner] = uses[inner]._replace(reads=view.behind[stashed], reuses=view.behind[stashed])
+        uses[outer] = uses[outer]._replace(reads=reads, reuses=reads)
+        predecessors[inner] = stashed.node, factor.node
+        predecessors[outer] = (*(tensor.node for tensor in (*view.inputs[outer], flowing)), *outer.controls)
+    return uses, predecessors
+
+
+def _is_held(node: Node, use: Use) -> bool:
+    return bool(use.makes) and not use.reuses and node.kind not in (Kind.DRAW, Kind.NOISE)
 
 
 def lazy_nodes(view: View) -> set[Node]:
@@ -47,32 +54,29 @@ def lazy_nodes(view: View) -> set[Node]:
     They are the short, cheap chains that start from nothing (weight noise, the optimizer's temporaries) or, in the
     backward pass, from forward values alone. Left to the executor, they all run far ahead of need.
     """
-    read = {other for node in view.nodes for other in node.predecessors()}
-    read.difference_update(view.goals, (loss.node for loss in view.losses))
+    predecessors, forward = view.graph.predecessors, view.forward
+    read = {other for node in view.nodes for other in predecessors[node]} - view.graph.ends
     depth: dict[Node, int] = {}
     for node in view.nodes:
-        if node.effect and (node.reads or node.makes):
+        use, is_forward = view.uses[node], node in forward
+        if node.effect and (use.reads or use.makes):
             continue
         chain = 0
-        for other in node.predecessors():
-            if other.forward == node.forward:
+        for other in predecessors[node]:
+            if (other in forward) == is_forward:
                 chain = max(chain, depth.get(other, _LONGEST_LAZY_CHAIN + 1))
-        chain += bool(node.makes)
-        is_heavy = node.kind is Kind.LOOP or (node.kind is Kind.HEAVY and (node.forward or bool(node.reads)))
+        chain += bool(use.makes)
+        is_heavy = node.kind is Kind.LOOP or (node.kind is Kind.HEAVY and (is_forward or bool(use.reads)))
         if chain <= _LONGEST_LAZY_CHAIN and node in read and not is_heavy:
             depth[node] = chain
     return set(depth)
 
 
-def can_move(node: Node) -> bool:
+def can_move(view: View, node: Node) -> bool:
     """Return whether a gated copy of ``node`` may take its place for all readers."""
     # Rounding cannot change a choice among integers, such as the Unique of a sparse update.
     is_exact_choice = node.kind is Kind.CHOICE and not any(tensor.is_float for tensor in node.inputs)
-    return (
-        (node.kind in COPYABLE or is_exact_choice)
-        and node.kept is None
-        and not any(tensor.kept for tensor in node.outputs)
-    )
+    return (node.kind in COPYABLE or is_exact_choice) and view.kept.keys().isdisjoint((node, *node.outputs))
 
 
 def lean_order(view: View) -> list[Node]:
@@ -81,13 +85,13 @@ def lean_order(view: View) -> list[Node]:
     A backward op's turn comes when the mirror reaches the last forward read of what it reads. An op that reads nothing
     from the forward pass, such as a weight's update, follows its inputs at once.
     """
-    hurried = _hurried(view)
+    uses, predecessors, hurried = view.uses, view.graph.predecessors, _hurried(view)
     lazy = lazy_nodes(view) - hurried
     index = {node: number for number, node in enumerate(view.nodes)}
     waiting = dict.fromkeys(view.nodes, 0)
     successors: dict[Node, list[Node]] = {node: [] for node in view.nodes}
     for node in view.nodes:
-        for other in node.predecessors():
+        for other in predecessors[node]:
             successors[other].append(node)
             waiting[node] += 1
 
@@ -102,16 +106,16 @@ def lean_order(view: View) -> list[Node]:
         while ready or heap:
             if ready:
                 node = ready.pop()
-                if node.forward != forward and forward:
+                if forward and node not in view.forward:
                     postponed.append(node)
                     continue
                 own = -1.0
                 if not forward:
-                    own = max([own, *(last_read.get(b, -1) for b in node.reads)])
-                    own = max([own, *(mirror.get(t.node, -1) for t in node.inputs if t.node not in order)])
+                    own = max([own, *(last_read.get(b, -1) for b in uses[node].reads)])
+                    own = max([own, *(mirror.get(t.node, -1) for t in view.inputs[node] if t.node not in order)])
                 if node in lazy:
                     mirror[node] = own
-                elif node in hurried or not (node.reads or node.makes or node.effect):
+                elif node in hurried or not (uses[node].reads or uses[node].makes or node.effect):
                     heapq.heappush(heap, (-inf, index[node] - len(index), node))
                     continue
                 else:
@@ -120,7 +124,7 @@ def lean_order(view: View) -> list[Node]:
             else:
                 key, _, node = heapq.heappop(heap)
                 turn = turn if key == -inf else -key
-                _emit(node, order)
+                _emit(node, order, predecessors)
             for successor in successors[node]:
                 waiting[successor] -= 1
                 if not waiting[successor]:
@@ -128,30 +132,27 @@ def lean_order(view: View) -> list[Node]:
         ready = postponed
         if forward:
             for node in view.nodes:
-                if node.forward:
-                    _emit(node, order)
+                if node in view.forward:
+                    _emit(node, order, predecessors)
             for position, node in enumerate(order):
-                last_read.update(dict.fromkeys((*node.reads, *node.makes), position))
+                last_read.update(dict.fromkeys((*uses[node].reads, *uses[node].makes), position))
     return list(order)
 
 
 def _hurried(view: View) -> set[Node]:
     """Return the kept draws that will run at once, as a gate would make whoever fetches them feed more."""
-    loss_needs = 0
-    for loss in view.losses:
-        loss_needs |= loss.needs
-    return {
-        node
-        for node in view.nodes
-        if node.forward and (node.kept == DRAWN or node.type == "DeepCopy") and loss_needs & ~node.needs
-    }
+    loss_needs, drawn = 0, Why(Reason.DRAWN)
+    for loss in view.graph.losses:
+        loss_needs |= view.needs[loss]
+    draws = (node for node in view.nodes if view.kept.get(node) == drawn or node.type == "DeepCopy")
+    return {node for node in draws if node in view.forward and loss_needs & ~view.needs[node]}
 
 
-def _emit(node: Node, order: dict[Node, None], stand_ins: Mapping[Node, Node] = MappingProxyType({})) -> None:
+def _emit(node: Node, order: dict[Node, None], predecessors: Mapping[Node, Sequence[Node]]) -> None:
     """Append ``node`` to ``order``, after those of its ancestors that are not there yet."""
     stack = [node]
     while stack:
-        missing = [other for other in stand_ins.get(stack[-1], stack[-1]).predecessors() if other not in order]
+        missing = [other for other in predecessors[stack[-1]] if other not in order]
         if missing:
             stack += reversed(missing)
         else:

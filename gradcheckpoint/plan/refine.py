@@ -1,4 +1,4 @@
-"""Improve a plan on its simulated timeline. Work is capped by moves and not by time, so plans repeat.
+"""Improve a plan on its simulated timeline. Work is capped by a count of changes and not by time, so plans repeat.
 
 ``shave`` lowers the peak by dropping a value that is idle there and recomputing it for its next reader. ``prune``
 spends spare memory on removing the copies that cost the most for each byte.
@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from gradcheckpoint.graph.view import Node, Tensor
-from gradcheckpoint.plan.keeps import why_kept
-from gradcheckpoint.plan.moves import Move
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.plan.changes import Change
 from gradcheckpoint.plan.timeline import Run, Timeline, Value
 
 _LONGEST_RECIPE = 24  # ops that one shave may add
@@ -31,7 +30,7 @@ def prune(timeline: Timeline, limit: float, scoped: Collection[Tensor]) -> None:
         heap = []
         for run in pending:
             alone = (v.run for v in run.reads if len(v.readers) == 1 and v.run in saving)
-            saving[run] = run.node.cost + sum(saving[other] for other in alone)
+            saving[run] = run.use.cost + sum(saving[other] for other in alone)
             heap.append((-_worth(run, saving[run]), -timeline.values[run.makes[0].buffer][0].run.time, run.time, run))
         heapq.heapify(heap)
         removed = False
@@ -46,10 +45,10 @@ def prune(timeline: Timeline, limit: float, scoped: Collection[Tensor]) -> None:
             if heap and _worth(run, cost) < -0.8 * worth and -heap[0][0] > _worth(run, cost):
                 heapq.heappush(heap, (-_worth(run, cost), born, time, run))
             elif _may_fit(timeline, run, pairs, limit + freed):
-                move = Move(timeline)
+                change = Change(timeline)
                 for value, earlier in pairs:
-                    move.reroute(value.readers, value, earlier)
-                removed |= move.settle(limit)
+                    change.reroute(value.readers, value, earlier)
+                removed |= change.settle(limit)
         pending = timeline.copies()
         if not removed:
             break
@@ -57,7 +56,7 @@ def prune(timeline: Timeline, limit: float, scoped: Collection[Tensor]) -> None:
 
 def _worth(run: Run, saving: float) -> float:
     # Rounded, so that equal layers tie and the one whose value is held for the shortest time goes first.
-    return float(f"{saving / (1 + sum(value.buffer.size for value in run.makes)):.1e}")
+    return float(f"{saving / (1 + sum(value.size for value in run.makes)):.1e}")
 
 
 def _earlier_computations(timeline: Timeline, run: Run, scoped: Collection[Tensor]) -> list[tuple[Value, Value]]:
@@ -79,7 +78,7 @@ def _removed_with(run: Run) -> tuple[float, int]:
     stack = [run]
     while stack:
         current = stack.pop()
-        cost += current.node.cost
+        cost += current.use.cost
         for value in current.reads:
             source = value.run
             if source in doomed or value.readers[-1] not in doomed:
@@ -87,21 +86,21 @@ def _removed_with(run: Run) -> tuple[float, int]:
             if source.is_copy and all(reader in doomed for made in source.makes for reader in made.readers):
                 doomed.add(source)
                 stack.append(source)
-            freed += value.buffer.size if source not in doomed else 0
+            freed += value.size if source not in doomed else 0
     return cost, freed
 
 
 def _may_fit(timeline: Timeline, run: Run, pairs: list[tuple[Value, Value]], limit: float) -> bool:
-    """A quick test that rejects most hopeless moves. It leaves out the burst of copies that the move would thin."""
-    value, earlier = max(pairs, key=lambda pair: pair[0].buffer.size)
+    """A quick test that rejects most hopeless changes. It leaves out the burst of copies that the change would thin."""
+    value, earlier = max(pairs, key=lambda pair: pair[0].size)
     start, stop = timeline.slot(earlier.end) + 1, timeline.slot(run.time // 1) + 1
-    return start >= stop or timeline.memory[timeline.device(run.node), start:stop].max() + value.buffer.size <= limit
+    return start >= stop or timeline.memory[timeline.device(run.node), start:stop].max() + value.size <= limit
 
 
-def shave(timeline: Timeline, limit: float, most_cost: float, moves: int, notable: int) -> None:
-    """Lower the peak towards ``limit``, in at most ``moves`` moves, while the copies cost at most ``most_cost``."""
+def shave(timeline: Timeline, limit: float, most_cost: float, changes: int, notable: int) -> None:
+    """Lower the peak towards ``limit``, in at most ``changes`` changes, while the copies cost at most ``most_cost``."""
     index = _Index(timeline, notable)
-    for _ in range(moves):
+    for _ in range(changes):
         device, slot = timeline.peak_place()
         peak, time = int(timeline.memory[device, slot]), timeline.time_of(slot)
         if peak <= limit:
@@ -110,17 +109,17 @@ def shave(timeline: Timeline, limit: float, most_cost: float, moves: int, notabl
         for value in index.idle_at(device, time):
             readers = [reader for reader in value.readers if reader.time > time]
             recipe, sources, gain = _recipe(timeline, value, time, readers[0].time)
-            cost = sum(node.cost for node in recipe)
+            cost = sum(timeline.view.uses[node].cost for node in recipe)
             if value.run.is_copy and len(readers) == len(value.readers):
-                cost -= value.run.node.cost  # the copy only moves
+                cost -= value.run.use.cost  # the copy only moves
             if gain > 0 and timeline.cost + cost <= most_cost and timeline.gap_before(readers[0]) > _LEAST_GAP:
                 price = cost / min(gain, peak - limit)
                 options.append((price, -readers[0].time, len(options), value, readers, recipe, sources))
         for *_, value, readers, recipe, sources in sorted(options)[:8]:
-            move = Move(timeline)
-            runs = move.copy(recipe, sources, readers[0])
-            move.reroute(readers, value, sources[value.buffer])
-            if move.settle(peak - 1, must_lower=(device, time)):
+            change = Change(timeline)
+            runs = change.copy(recipe, sources, readers[0])
+            change.reroute(readers, value, sources[value.buffer])
+            if change.settle(peak - 1, must_lower=(device, time)):
                 index.add([value, *(touched for run in runs for touched in (*run.makes, *run.reads))])
                 break
         else:
@@ -131,24 +130,24 @@ def _recipe(
     timeline: Timeline, value: Value, peak_time: float, wanted: float
 ) -> tuple[list[Node], dict[Tensor, Value], int]:
     """Return the ops that recompute ``value`` at ``wanted``, their sources, and the bytes saved at the peak."""
-    gain = value.buffer.size
+    gain, uses, recomputable = value.size, timeline.view.uses, timeline.schedule.recomputable
     recipe = {value.buffer.node: None}
     sources: dict[Tensor, Value] = {}
-    stack = list(value.buffer.node.reads)
+    stack = list(value.run.use.reads)
     while stack and len(recipe) <= _LONGEST_RECIPE:
         buffer = stack.pop()
-        if buffer in sources or (buffer.node in recipe and not why_kept(buffer)):
+        if buffer in sources or (buffer.node in recipe and buffer in recomputable):
             continue
         latest = [other for other in timeline.values[buffer] if other.run.time < wanted][-1]
         is_there = latest.end >= peak_time
         # Holding a far smaller input, such as a mask or a layer's statistics, beats recomputing it.
-        if is_there or why_kept(buffer) or 3 * buffer.size <= value.buffer.size:
+        if is_there or buffer not in recomputable or 3 * latest.size <= value.size:
             sources[buffer] = latest
-            gain -= 0 if is_there else buffer.size
+            gain -= 0 if is_there else latest.size
         else:
             recipe[buffer.node] = None
-            stack += buffer.node.reads
-    ordered = sorted(recipe, key=lambda node: timeline.values[node.makes[0]][0].run.time)
+            stack += uses[buffer.node].reads
+    ordered = sorted(recipe, key=lambda node: timeline.values[uses[node].makes[0]][0].run.time)
     return ordered, sources, 0 if stack else gain
 
 
@@ -164,8 +163,9 @@ class _Index:
     def add(self, values: list[Value]) -> None:
         """Note new values, or new ends of old ones. Rows that are out of date are filtered out when they are read."""
         turn, device = self._timeline.schedule.turn, self._timeline.device
-        values = [v for v in values if v.buffer.size >= self._notable and v.end >= turn and not why_kept(v.buffer)]
-        rows = [(value.run.time, value.end, value.buffer.size, device(value.buffer.node)) for value in values]
+        recomputable = self._timeline.schedule.recomputable
+        values = [v for v in values if v.size >= self._notable and v.end >= turn and v.buffer in recomputable]
+        rows = [(value.run.time, value.end, value.size, device(value.buffer.node)) for value in values]
         self._values += values
         self._rows = np.concatenate([self._rows, np.array(rows).reshape(-1, 4)])
 
@@ -174,11 +174,11 @@ class _Index:
         start, end, size, devices = self._rows.T
         found = np.flatnonzero((start < time) & (end > time) & (devices == device))
         found = found[np.lexsort((-start[found], -size[found]))][:_CANDIDATES]
-        turn = self._timeline.schedule.turn
+        turn, tied = self._timeline.schedule.turn, self._timeline.view.tied
         for value in dict.fromkeys(self._values[row] for row in found.tolist()):
             if not value.run.alive or not time < value.end < inf:
                 continue
             if any(reader.time == time or time < reader.time < turn for reader in value.readers):
                 continue
-            if not (value.buffer.tied and any(turn <= r.time < time and not r.is_copy for r in value.readers)):
+            if not (value.buffer in tied and any(turn <= r.time < time and not r.is_copy for r in value.readers)):
                 yield value

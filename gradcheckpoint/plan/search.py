@@ -1,116 +1,95 @@
-"""The search for a plan: segment plans of several depths and sizes as starts, each refined by simulation."""
+"""The search: it compares the moves, and returns the timeline that ``memory=`` asks for."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from math import ceil, inf, log2
+from collections.abc import Callable, Sequence
 
-from gradcheckpoint.graph.view import Tensor
-from gradcheckpoint.plan.refine import prune, shave
-from gradcheckpoint.plan.segments import Segmenter
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.machine.allocator import Allocations
+from gradcheckpoint.plan.moves.masks import PackMasks
+from gradcheckpoint.plan.moves.move import Move, Problem
+from gradcheckpoint.plan.moves.recompute import Recompute
+from gradcheckpoint.plan.moves.sums import RunningSums
+from gradcheckpoint.plan.order import lean_order
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
-_SMALL = 1500  # runs; up to here the search affords more starts
-_SAME_PEAK = 1.02  # peaks within this ratio count as equal, and the cheaper plan wins
+# The moves that change the graph, in the order in which they are written. ``Recompute`` comes after them.
+MOVES: Sequence[Callable[[Schedule, Problem], Move]] = (PackMasks, RunningSums)
+_WORTH_A_MOVE = 0.03  # the share of the peak that a move must save, unless it is free
 
 
-class Search:
-    """Finds plans for one schedule. The ``scoped`` buffers are recomputed in all of them."""
+class NoFitError(Exception):
+    """No plan fits in the budget. ``least`` is the smallest plan, and ``minimum`` the budget that it would meet."""
 
-    def __init__(
-        self, schedule: Schedule, scoped: Collection[Tensor], notable: int, progress: Callable[[], object]
-    ) -> None:
-        self._schedule, self._scoped, self._notable, self._progress = schedule, scoped, notable, progress
-        base = self._base()
-        self._segmenters = [Segmenter(base, device, scoped) for device in schedule.devices.values()]
-        self._base_peak, self._base_cost = base.peak, base.cost
-        self._is_small = len(base.runs) <= _SMALL
-        self._moves = 100 + len(base.runs) // 16
-        self._rooms: dict[int, list[int]] = {}
-        self._deepest = max(2, ceil(log2(2 + max(segmenter.length for segmenter in self._segmenters))))
+    def __init__(self, least: Timeline, minimum: int) -> None:
+        super().__init__(least, minimum)
+        self.least, self.minimum = least, minimum
 
-    def least_room(self, nested: bool) -> int:
-        """Return a quick estimate of the peak that ``least_memory`` reaches."""
-        return max(self._least_rooms(self._best_depth() if nested else 1))
 
-    def least_memory(self, nested: bool) -> Timeline:
-        """Return the smallest plan for one more forward pass of compute or, if ``nested``, for log2(depth) more."""
-        depths = [1, self._best_depth()] if nested else [1]
-        most_cost = max(self._base_cost, self._schedule.forward_cost * (self._deepest if nested else 1))
-        plans = []
-        for depth in dict.fromkeys(depths):
-            for slack in (1.0, 1.15, 1.4) if self._is_small else (1.0,):
-                plan = self._segments([int(room * slack) for room in self._least_rooms(depth)], depth)
-                if plan is not None:
-                    plans.append(self._tighten(plan, most_cost))
-        if self._is_small or not plans:
-            plans.append(self._tighten(self._base(), most_cost))
-        plans = [plan for plan in plans if plan.cost <= most_cost * (1 + 1e-9)] or [self._base()]
-        least = min(plan.peak for plan in plans)
-        return min((plan for plan in plans if plan.peak <= least * _SAME_PEAK), key=lambda plan: plan.cost)
+def follow_scopes(view: View, problem: Problem) -> Timeline:
+    """Return the plan that recomputes what the scopes ask for, and makes only the free moves."""
+    schedule = _with_moves(_lean(view), problem, _is_free)
+    return Timeline(schedule, dict.fromkeys(problem.scoped(schedule.view), 0.0))
 
-    def least_compute(self, limit: int) -> Timeline | None:
-        """Return the cheapest plan found whose peak is within ``limit``, or None."""
-        if self._base_peak <= limit:
-            return self._base()
-        plans = [self._fit(self._base(), limit)] if self._is_small else []
-        for depth in range(1, self._deepest + 1):
-            least = self._least_rooms(depth)
-            if depth > 1 and least == self._least_rooms(depth - 1):
-                break
-            # Tight segments leave room to hold whatever is dearest to recompute; loose ones recompute least.
-            shares = (0.0, 0.3, 0.6, 1.0) if self._is_small else (0.0,) if depth == 1 else (1.0,)
-            if max(least) <= 1.5 * limit or depth == self._deepest:
-                for rooms in dict.fromkeys(tuple(r + int(s * max(limit - r, 0)) for r in least) for s in shares):
-                    plans.append(self._fit(self._segments(list(rooms), depth), limit))
-            if any(plans) and (max(least) <= limit or not self._is_small):
-                break
-        return min(filter(None, plans), key=lambda plan: plan.cost, default=None)
 
-    def _base(self) -> Timeline:
-        return Timeline(self._schedule, dict.fromkeys(self._scoped, 0.0))
+def least_memory(view: View, problem: Problem) -> Timeline:
+    """Return the smallest plan for the compute that ``problem`` allows."""
+    start = _lean(view)
+    recompute = Recompute(_with_moves(start, problem, _is_free), problem)
+    recompute = _with_better_moves(start, recompute, recompute.peak - recompute.saving(), recompute.cost()) or recompute
+    return recompute.least_memory(problem.nested)
 
-    def _least_rooms(self, depth: int) -> list[int]:
-        if depth not in self._rooms:
-            self._rooms[depth] = [segmenter.least_room(depth) for segmenter in self._segmenters]
-        return self._rooms[depth]
 
-    def _best_depth(self) -> int:
-        """Return the last depth that needs clearly less room than the best one before it."""
-        best = 1
-        for depth in range(2, self._deepest + 1):
-            if max(self._least_rooms(depth)) * _SAME_PEAK < max(self._least_rooms(best)):
-                best = depth
-            elif depth > 2 * best:
-                break
-        return best
+def least_compute(view: View, problem: Problem, budget: int, unplanned_peak: int) -> Timeline:
+    """Return the cheapest plan that fits in ``budget`` bytes, or raise ``NoFitError``."""
+    start = _lean(view)
+    recompute = Recompute(_with_moves(start, problem, _is_free), problem)
+    allocations = _allocations(recompute.schedule.view)
+    limit = allocations.limit(budget)
+    # More room is left for the allocator as long as one more forward pass pays for that.
+    safer = max(allocations.safer_limit(budget), recompute.peak - recompute.saving())
+    plan = (recompute.least_compute(safer) if safer < limit else None) or recompute.least_compute(limit)
+    if plan is None or plan.extra_compute > 1:  # another move may cost less than computing an op for a third time
+        better = _with_better_moves(start, recompute, limit if plan else 0, plan.cost if plan else float("inf"))
+        if better is not None:
+            recompute, plan = better, better.least_compute(limit)
+    plan = plan or recompute.least_memory(nested=True)
+    # The peak without a plan needs no margin. But scopes are always followed, and they may raise the peak.
+    enough = max(unplanned_peak, plan.peak) if problem.scoped(plan.view) else unplanned_peak
+    if plan.peak > limit and budget < enough:
+        raise NoFitError(plan, min(allocations.least_budget(plan.peak), enough))
+    return plan
 
-    def _segments(self, rooms: list[int], depth: int) -> Timeline | None:
-        self._progress()
-        held_from = dict.fromkeys(self._scoped, 0.0)
-        # A device that has room to spare uses as much as the fullest one must.
-        for segmenter, room in zip(self._segmenters, rooms):
-            plan = segmenter.plan(max(rooms), depth) or segmenter.plan(room, depth)
-            if plan is None:
-                return None
-            held_from.update(plan)
-        return Timeline(self._schedule, held_from)
 
-    def _tighten(self, plan: Timeline, most_cost: float) -> Timeline:
-        for _ in range(4 if self._is_small else 1):
-            self._progress()
-            before = plan.peak, plan.cost
-            shave(plan, 0, most_cost, self._moves, self._notable)
-            prune(plan, plan.peak, self._scoped)
-            if (plan.peak, plan.cost) == before:
-                break
-        return plan
+def _lean(view: View) -> Schedule:
+    return Schedule.of(view, lean_order(view))
 
-    def _fit(self, plan: Timeline | None, limit: int) -> Timeline | None:
-        if plan is None:
-            return None
-        shave(plan, limit, inf, self._moves, self._notable)
-        if plan.peak > limit:
-            return None
-        prune(plan, limit, self._scoped)
-        return plan
+
+def _is_free(move: Move) -> bool:
+    return not move.cost()
+
+
+def _with_moves(schedule: Schedule, problem: Problem, is_chosen: Callable[[Move], bool]) -> Schedule:
+    for make_move in MOVES:
+        move = make_move(schedule, problem)
+        candidate = move.make(None) if move.saving() and is_chosen(move) else None
+        schedule = candidate.schedule if candidate else schedule
+    return schedule
+
+
+def _with_better_moves(start: Schedule, recompute: Recompute, peak: int, most_cost: float) -> Recompute | None:
+    """Start again with the moves that lower ``peak`` notably for less than ``most_cost``, if there are any."""
+    problem = recompute.problem
+
+    def pays(move: Move) -> bool:
+        return move.saving() > _WORTH_A_MOVE * peak and 0 < move.cost() < most_cost
+
+    if not any(pays(make_move(start, problem)) for make_move in MOVES):
+        return None
+    return Recompute(_with_moves(recompute.schedule, problem, lambda move: _is_free(move) or pays(move)), problem)
+
+
+def _allocations(view: View) -> Allocations:
+    uses = [view.uses[node] for node in view.nodes]
+    largest = max((view.sizes[buffer] for use in uses for buffer in use.makes), default=0)
+    return Allocations(largest, max(use.scratch for use in uses))

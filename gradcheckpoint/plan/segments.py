@@ -16,8 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradcheckpoint.graph.view import Tensor
-from gradcheckpoint.plan.keeps import why_kept
+from gradcheckpoint.ir.graph import Tensor
 from gradcheckpoint.plan.timeline import Timeline
 
 
@@ -48,9 +47,9 @@ class Segmenter:
                 buffer = value.buffer
                 early = [reader for reader in value.readers if reader.time < turn]
                 late = value.readers[len(early) :]
-                if why_kept(buffer) or any(reader not in position for reader in early):
-                    if not late and any(reader.node.kept is None for reader in early):
-                        held_for_copies[born] += buffer.size
+                if buffer not in base.schedule.recomputable or any(reader not in position for reader in early):
+                    if not late and any(reader.node not in base.view.kept for reader in early):
+                        held_for_copies[born] += value.size
                 elif buffer in scoped:
                     uses = [r.time for other in base.values[buffer][1:] for r in other.readers]
                     self._first_use[buffer] = -(-min(uses) // 1) if uses else np.inf
@@ -58,7 +57,7 @@ class Segmenter:
                     last_read = position[early[-1]] if early else born
                     self._buffers.append(buffer)
                     needed = -(-late[0].time // 1) if late else np.inf
-                    rows.append((born, last_read, buffer.size, buffer.size if late else 0, needed))
+                    rows.append((born, last_read, value.size, value.size if late else 0, needed))
         table = np.array(rows, dtype=np.float64).reshape(-1, 5)
         self._born, self._last_read = table[:, 0].astype(int), table[:, 1].astype(int)
         self._size = table[:, 2]

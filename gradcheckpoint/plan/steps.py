@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradcheckpoint.graph.facts import Kind
-from gradcheckpoint.graph.view import Node, Tensor, View
+from gradcheckpoint.analysis.view import Use, View
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.plan.timeline import Run, Timeline, Value
 
 
 @dataclass(eq=False, repr=False)
 class Step:
-    """One op of the rewritten graph. ``sources[i]`` is the step whose output stands for ``node.inputs[i]``."""
+    """One op of the rewritten graph. ``sources[i]`` is the step whose output stands for input ``i``."""
 
     node: Node
+    use: Use
     sources: list[Step]
     is_copy: bool = False  # it is made anew, beside the node's own op
     is_moved: bool = False  # a copy that takes the place of the original, so that it can be gated
@@ -31,13 +33,15 @@ class Step:
 class Plan:
     """The steps in order, and the guards of updates that are not among them."""
 
+    view: View
     steps: list[Step]
     outside_guards: dict[Any, list[Step]] = field(default_factory=dict)
 
 
-def spell_out(view: View, timeline: Timeline) -> Plan:
+def spell_out(timeline: Timeline) -> Plan:
     """Return the steps of ``timeline``, with the aliases that lead from each copy to its readers."""
-    speller = _Speller()
+    view = timeline.view
+    speller = _Speller(view)
     slack = (timeline.memory.max(axis=1, keepdims=True) - timeline.memory).tolist()
     runs = iter([run for run in timeline.runs if run.alive])
     run = next(runs, None)
@@ -48,7 +52,7 @@ def spell_out(view: View, timeline: Timeline) -> Plan:
         if node not in speller.originals:
             speller.add_original(node)
     originals = speller.originals
-    needed = {originals[node] for node in (*view.goals, *(loss.node for loss in view.losses))}
+    needed = {originals[node] for node in view.graph.ends}
     for step in reversed(speller.steps):
         if step in needed:
             needed.update(step.sources, (originals[node] for node in step.node.controls))
@@ -56,19 +60,22 @@ def spell_out(view: View, timeline: Timeline) -> Plan:
 
 
 class _Speller:
-    def __init__(self) -> None:
+    def __init__(self, view: View) -> None:
+        self._view = view
         self.steps: list[Step] = []
         self.originals: dict[Node, Step] = {}
         self._of_run: dict[Run, Step] = {}
         self._aliases: dict[tuple[Any, ...], Step] = {}
 
     def add_original(self, node: Node) -> None:
-        self.originals[node] = step = Step(node, [self.originals[tensor.node] for tensor in node.inputs])
+        sources = [self.originals[tensor.node] for tensor in self._view.inputs[node]]
+        self.originals[node] = step = Step(node, self._view.uses[node], sources)
         self.steps.append(step)
 
     def add_run(self, run: Run) -> Step:
         copied = {value.buffer: value for value in run.reads if value.run.is_copy}
-        step = Step(run.node, [self._source(tensor, copied) for tensor in run.node.inputs], run.is_copy, run=run)
+        sources = [self._source(tensor, copied) for tensor in self._view.inputs[run.node]]
+        step = Step(run.node, run.use, sources, run.is_copy, run=run)
         self._of_run[run] = step
         self.steps.append(step)
         if not run.is_copy:
@@ -77,36 +84,37 @@ class _Speller:
 
     def _source(self, wanted: Tensor, copied: dict[Tensor, Value]) -> Step:
         """Return the step that gives ``wanted``, repeating the aliases between it and the copied buffers."""
-        if not any(buffer in copied for buffer in wanted.buffers):
+        view = self._view
+        if not any(buffer in copied for buffer in view.behind[wanted]):
             return self.originals[wanted.node]
         found: dict[Tensor, Step] = {}
         stack = [wanted]
         while stack:
             tensor = stack[-1]
-            node = tensor.node
+            node, inputs = tensor.node, view.inputs[tensor.node]
             if tensor in copied:
                 found[tensor] = self._of_run[copied[tensor].run]
-            elif not any(buffer in copied for buffer in tensor.buffers):
+            elif not any(buffer in copied for buffer in view.behind[tensor]):
                 found[tensor] = self.originals[node]
-            elif node.type == "IdentityN" and not node.forward:  # it only groups; each output is its input
-                source = node.inputs[tensor.index]
+            elif node.type == "IdentityN" and node not in view.forward:  # it only groups; each output is its input
+                source = inputs[tensor.index]
                 if source not in found:
                     stack.append(source)
                     continue
-                found[tensor] = self._alias(node, [found.get(t) or self.originals[t.node] for t in node.inputs])
+                found[tensor] = self._alias(node, [found.get(t) or self.originals[t.node] for t in inputs])
             else:
-                missing = [source for source in node.inputs if source not in found]
+                missing = [source for source in inputs if source not in found]
                 if missing:
                     stack += missing
                     continue
-                found[tensor] = self._alias(node, [found[source] for source in node.inputs])
+                found[tensor] = self._alias(node, [found[source] for source in inputs])
             stack.pop()
         return found[wanted]
 
     def _alias(self, node: Node, sources: list[Step]) -> Step:
         key = (node, *sources)
         if key not in self._aliases:
-            self._aliases[key] = Step(node, sources, is_copy=True)
+            self._aliases[key] = Step(node, self._view.uses[node], sources, is_copy=True)
             self.steps.append(self._aliases[key])
         return self._aliases[key]
 
@@ -116,20 +124,20 @@ def _guard_updates(view: View, steps: list[Step], originals: dict[Node, Step]) -
     guards: dict[Any, list[Step]] = {}
     for step in steps:
         if step.is_copy or step.node.kind is not Kind.LOOP:
-            for variable in step.node.watches:
-                for waiter in view.waiters.get(variable, ()):
+            for variable in view.watches[step.node]:
+                for waiter in view.waiters[variable]:
                     guards.setdefault(waiter, []).append(step)
     position = {step: number for number, step in enumerate(steps)}
     in_order = True
     outside = {}
     for op, readers in guards.items():
-        waiter = originals.get(view.by_op.get(op))  # type: ignore[arg-type]
+        waiter = originals.get(view.graph.by_op.get(op))  # type: ignore[arg-type]
         if waiter not in position:
             outside[op] = readers
-        elif waiter is not None and not waiter.node.forward:
+        elif waiter is not None and waiter.node not in view.forward:
             waiter.guards = readers
             in_order = in_order and all(position[reader] < position[waiter] for reader in readers)
-    return Plan(steps if in_order else _delay_updates(steps, position, originals), outside)
+    return Plan(view, steps if in_order else _delay_updates(steps, position, originals), outside)
 
 
 def _delay_updates(steps: list[Step], position: dict[Step, int], originals: dict[Node, Step]) -> list[Step]:

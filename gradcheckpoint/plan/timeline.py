@@ -7,13 +7,15 @@ a cumulative sum.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil, inf
 
 import numpy as np
 
-from gradcheckpoint.graph.view import Node, Tensor
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.ir.graph import Node, Tensor
 
 _MOST_COPIES = 64  # of one op; a plan's nesting is far shallower, so this only bounds work on odd graphs
 
@@ -21,11 +23,12 @@ _MOST_COPIES = 64  # of one op; a plan's nesting is far shallower, so this only 
 class Run:
     """One execution of a node. ``time`` is a whole number for an original, and a fraction for a copy."""
 
-    __slots__ = ("alive", "is_copy", "makes", "node", "reads", "time")
+    __slots__ = ("alive", "is_copy", "makes", "node", "reads", "time", "use")
 
-    def __init__(self, node: Node, time: float, reads: list[Value], is_copy: bool) -> None:
+    def __init__(self, view: View, node: Node, time: float, reads: list[Value], is_copy: bool) -> None:
         self.node, self.time, self.reads, self.is_copy = node, time, reads, is_copy
-        self.makes = [Value(buffer, self) for buffer in node.makes]
+        self.use = use = view.uses[node]
+        self.makes = [Value(buffer, view.sizes[buffer], self) for buffer in use.makes]
         self.alive = True
 
     def __lt__(self, other: Run) -> bool:
@@ -33,21 +36,26 @@ class Run:
 
     def overhead(self) -> int:
         """Return the bytes that the run uses beyond its inputs and outputs: less than none if it works in place."""
-        node = self.node
-        for value in self.reads if node.reuses else ():
+        use = self.use
+        for value in self.reads if use.reuses else ():
             buffer = value.buffer
-            if buffer in node.reuses and buffer.size and value.end == self.time and buffer.node.device == node.device:
-                return node.scratch - node.makes[0].size
-        return node.scratch
+            if (
+                buffer in use.reuses
+                and value.size
+                and value.end == self.time
+                and buffer.node.device == self.node.device
+            ):
+                return use.scratch - self.makes[0].size
+        return use.scratch
 
 
 class Value:
     """One computation of a buffer. ``readers`` is in order of time."""
 
-    __slots__ = ("buffer", "fetched", "readers", "run")
+    __slots__ = ("buffer", "fetched", "readers", "run", "size")
 
-    def __init__(self, buffer: Tensor, run: Run) -> None:
-        self.buffer, self.run = buffer, run
+    def __init__(self, buffer: Tensor, size: int, run: Run) -> None:
+        self.buffer, self.size, self.run = buffer, size, run
         self.readers: list[Run] = []
         self.fetched = False
 
@@ -56,7 +64,7 @@ class Value:
         if self.fetched:
             return inf
         for reader in reversed(self.readers):
-            if self.buffer not in reader.node.idle:
+            if self.buffer not in reader.use.idle:
                 return reader.time
         return self.run.time
 
@@ -65,6 +73,7 @@ class Value:
 class Schedule:
     """The original nodes in order, with what every plan for them shares."""
 
+    view: View
     order: Sequence[Node]
     fetched: frozenset[Tensor]
     devices: Mapping[str, int]
@@ -72,15 +81,22 @@ class Schedule:
     forward_cost: float
 
     @staticmethod
-    def of(order: Sequence[Node], fetches: Iterable[Tensor]) -> Schedule:
-        names = sorted({node.device for node in order if node.makes}) or [order[0].device]
+    def of(view: View, order: Sequence[Node]) -> Schedule:
+        names = sorted({node.device for node in order if view.uses[node].makes}) or [order[0].device]
         return Schedule(
+            view,
             order,
-            frozenset(buffer for tensor in fetches for buffer in tensor.buffers),
+            frozenset(buffer for tensor in view.graph.fetches for buffer in view.behind[tensor]),
             {name: number for number, name in enumerate(names)},
-            1 + max((time for time, node in enumerate(order) if node.forward), default=-1),
-            sum(node.cost for node in order if node.forward),
+            1 + max((time for time, node in enumerate(order) if node in view.forward), default=-1),
+            sum(view.uses[node].cost for node in order if node in view.forward),
         )
+
+    @cached_property
+    def recomputable(self) -> frozenset[Tensor]:
+        """The buffers that a plan may drop and compute again."""
+        view = self.view
+        return frozenset(b for node in view.forward for b in view.uses[node].makes if not view.why_kept(b))
 
 
 class Timeline:
@@ -92,22 +108,23 @@ class Timeline:
         A buffer in ``held_from`` is dropped after the forward pass, and so is each copy of it that is made before that
         time. The first copy made at or after it stays until its last reader.
         """
-        self.schedule = schedule
+        self.schedule, self.view = schedule, schedule.view
         self.runs: list[Run] = []  # in order of time; removed runs stay, no longer alive
         self.values: dict[Tensor, list[Value]] = {}  # each buffer's computations, in order of time
         self.cost = 0.0
-        held_from = held_from or {}
+        held_from, uses = held_from or {}, self.view.uses
         held: dict[Tensor, Value] = {}
         for time, node in enumerate(schedule.order):
             if time == schedule.turn:
                 for buffer in held_from:
                     held.pop(buffer, None)
-            if not (node.reads or node.makes):
+            use = uses[node]
+            if not (use.reads or use.makes):
                 continue
-            if all(buffer in held for buffer in node.reads):
-                reads = [held[buffer] for buffer in node.reads]
+            if all(buffer in held for buffer in use.reads):
+                reads = [held[buffer] for buffer in use.reads]
             else:
-                reads = self._recompute(node, time, held, held_from)
+                reads = self._recompute(use.reads, time, held, held_from)
             for value in self._append(node, time, reads, False).makes:
                 held[value.buffer] = value
                 value.fetched = value.buffer in schedule.fetched
@@ -115,7 +132,7 @@ class Timeline:
         self.memory = self._simulate()
 
     def _append(self, node: Node, time: float, reads: list[Value], is_copy: bool) -> Run:
-        run = Run(node, time, reads, is_copy)
+        run = Run(self.view, node, time, reads, is_copy)
         self.runs.append(run)
         for value in reads:
             value.readers.append(run)
@@ -124,25 +141,25 @@ class Timeline:
         return run
 
     def _recompute(
-        self, reader: Node, time: int, held: dict[Tensor, Value], held_from: Mapping[Tensor, float]
+        self, wanted: Sequence[Tensor], time: int, held: dict[Tensor, Value], held_from: Mapping[Tensor, float]
     ) -> list[Value]:
         missing: dict[Node, float] = {}
-        stack = list(reader.reads)
+        stack, uses, tied = list(wanted), self.view.uses, self.view.tied
         while stack:
             buffer = stack.pop()
             if buffer not in held and buffer.node not in missing:
                 missing[buffer.node] = self.values[buffer][0].run.time
-                stack += buffer.node.reads
+                stack += uses[buffer.node].reads
         fresh: dict[Tensor, Value] = {}
         for number, node in enumerate(sorted(missing, key=missing.__getitem__), 1):
-            reads = [held.get(buffer) or fresh[buffer] for buffer in node.reads]
-            self.cost += node.cost
+            reads = [held.get(buffer) or fresh[buffer] for buffer in uses[node].reads]
+            self.cost += uses[node].cost
             for value in self._append(node, time - 1 + number / (len(missing) + 1), reads, True).makes:
                 buffer = value.buffer
                 if buffer not in held:
                     stays = time >= held_from[buffer] or len(self.values[buffer]) > _MOST_COPIES
-                    (held if stays or (buffer.tied and buffer in reader.reads) else fresh)[buffer] = value
-        return [held.get(buffer) or fresh[buffer] for buffer in reader.reads]
+                    (held if stays or (buffer in tied and buffer in wanted) else fresh)[buffer] = value
+        return [held.get(buffer) or fresh[buffer] for buffer in wanted]
 
     def _simulate(self) -> np.ndarray:
         devices, count = self.schedule.devices, len(self.runs)
@@ -150,14 +167,14 @@ class Timeline:
         slot = {time: number for number, time in enumerate(self.times)}
         slot[inf] = count
         for number, run in enumerate(self.runs):
-            if run.makes or run.node.scratch:
+            if run.makes or run.use.scratch:
                 row = change[devices.get(run.node.device, 0)]
                 overhead = run.overhead()
                 row[number] += overhead
                 row[number + 1] -= overhead
                 for value in run.makes:
-                    row[number] += value.buffer.size
-                    row[slot[value.end] + 1] -= value.buffer.size
+                    row[number] += value.size
+                    row[slot[value.end] + 1] -= value.size
         # One slot more than there are runs: the end of the step, when only the fetches are left.
         return np.cumsum(np.array(change, dtype=np.int64), axis=1)[:, :-1]
 

@@ -5,30 +5,26 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 import tensorflow as tf
 
+from gradcheckpoint.analysis.scoped import match_scope, scope_name
+from gradcheckpoint.analysis.view import View
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.graph import marks
-from gradcheckpoint.graph.view import View
-from gradcheckpoint.plan import keeps
-from gradcheckpoint.plan.scoped import match_scope, scope_name
+from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.timeline import Run, Timeline
-
-
-def scope_label(mark: str) -> str:
-    """Return a scope's name or, if it has none, its number."""
-    name = scope_name(mark)
-    return mark[len(name) :] if name == "scope" and mark != name else name
+from gradcheckpoint.tf import marks
 
 
 def check_patterns(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]]) -> None:
     """Raise ``ConfigError`` for a pattern that matches no op."""
     for pattern in patterns:
-        if any(match_scope(node.name, [pattern]) for node in view.nodes):
+        names = chain(view.nodes, (node for node, _ in view.forward_nodes()))
+        if any(match_scope(node.name, [pattern]) for node in names):
             continue
         if not any(match_scope(op.name, [pattern]) for op in graph.get_operations()):
-            common = Counter(node.name.rpartition("/")[0] or node.name for node in view.nodes if node.forward)
+            common = Counter(node.name.rpartition("/")[0] or node.name for node, _ in view.forward_nodes())
             examples = ", ".join(repr(name) for name, _ in common.most_common(3))
             raise ConfigError(
                 f"scopes={pattern.pattern!r} matches the start of no op's name. Names here start with {examples}"
@@ -37,14 +33,16 @@ def check_patterns(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[st
 
 def idle_scopes(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]], required: bool) -> list[str]:
     """Return a warning for the scopes that the loss does not need, and for there being none if one is ``required``."""
-    on_path = {node.scope for node in view.nodes if node.forward and node.scope}
+    on_path = {scope for _, scope in view.forward_nodes() if scope}
     off_path: dict[str, None] = {}
     for op in graph.get_operations():
-        if op in view.by_op or not op.inputs:
+        if op in view.graph.by_op or not op.inputs:
             continue
         # With several losses in a graph, each has scopes of its own. Only one that hangs off this loss is suspect.
-        sources = (view.by_op.get(tensor.op) for tensor in op.inputs)
-        if not on_path or any(node and node.forward and any(t.buffers for t in node.outputs) for node in sources):
+        sources = (view.graph.by_op.get(tensor.op) for tensor in op.inputs)
+        if not on_path or any(
+            node and node in view.forward and any(view.behind[t] for t in node.outputs) for node in sources
+        ):
             mark = marks.read(op, marks.SCOPE) or match_scope(op.name, patterns)
             if mark and mark not in on_path:
                 off_path[scope_name(mark)] = None
@@ -68,7 +66,8 @@ def bypassed_checkpoints(plan: Timeline) -> list[str]:
         return []
     sources = {value.buffer for run in burst for value in run.reads if not value.run.is_copy}
     first = min(value.run.time for value in spans)
-    chosen = [b for b in sources if b.kept in (keeps.ASKED, keeps.EXCLUDED) and plan.values[b][0].run.time > first]
+    asked = Why(Reason.ASKED), Why(Reason.EXCLUDED)
+    chosen = [b for b in sources if plan.view.kept.get(b) in asked and plan.values[b][0].run.time > first]
     if len(chosen) < 3 or 2 * len(burst) < len(plan.copies()):
         return []
     checkpoint = sorted(chosen, key=lambda buffer: plan.values[buffer][0].run.time)[len(chosen) // 2]
@@ -76,7 +75,7 @@ def bypassed_checkpoints(plan: Timeline) -> list[str]:
     crossing = [value for value in spans if value.run.time < time < value.end]
     if not crossing:
         return []
-    culprit = max(crossing, key=lambda value: (value.buffer.size, value.run.time)).buffer
+    culprit = max(crossing, key=lambda value: (value.size, value.run.time)).buffer
     return [
         f"{culprit.name} carries state past the checkpoint {checkpoint.name}, so {len(chosen)} segments are recomputed "
         "at once and their tensors are still kept together. Make it a checkpoint too, or give each segment a scope"

@@ -7,14 +7,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import marks, private, private_files
-from gradcheckpoint.graph.facts import SWITCHES, Kind, kind_of
-from gradcheckpoint.graph.view import Tensor, View
-from gradcheckpoint.plan.keeps import why_kept
+from gradcheckpoint.analysis.scoped import scope_label
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.ir.graph import Tensor
+from gradcheckpoint.ops.facts import SWITCHES, Kind, kind_of
 from gradcheckpoint.plan.timeline import Timeline
-from gradcheckpoint.report.advice import scope_label
 from gradcheckpoint.report.profile import is_held
+from gradcheckpoint.report.reasons import in_words
 from gradcheckpoint.sizes import format_bytes
+from gradcheckpoint.tf import marks, private, private_files
 
 # A cond switches a tensor once on its own predicate, and each gradient that is taken through it does so again.
 _LONG_CHAIN = 3
@@ -134,30 +135,31 @@ def useless_scopes(
     """
     made: dict[str, list[Tensor]] = {}
     for node in view.nodes:
-        if node.forward and node.scope:
-            made.setdefault(node.scope, []).extend(node.makes)
+        if node in view.forward and (scope := view.scopes[node]):
+            made.setdefault(scope, []).extend(view.uses[node].makes)
     copied_before = set(originals.values())
     freed: Counter[str] = Counter()
     pinned: dict[str, set[Tensor]] = {scope: set() for scope in made}
     for buffer, (original, *copies) in after.values.items():
-        if (copies and not is_held(original)) or buffer.node.name in copied_before:
-            freed[buffer.node.scope or ""] += buffer.nbytes
-        was_held = buffer not in before.values or is_held(before.values[buffer][0])
+        if (copies and not is_held(after.view, original)) or buffer.node.name in copied_before:
+            freed[view.scopes[buffer.node] or ""] += view.nbytes(buffer)
+        was_held = buffer not in before.values or is_held(before.view, before.values[buffer][0])
         for run in () if was_held else original.readers:
-            if run.is_copy and run.node.scope in pinned:
-                pinned[run.node.scope].add(buffer)
+            if run.is_copy and (scope := view.scopes[run.node]) in pinned:
+                pinned[scope].add(buffer)
     faults = []
     for scope, buffers in made.items():
-        held = sum(buffer.nbytes for buffer in pinned[scope])
-        largest = max(buffers, key=lambda buffer: buffer.nbytes, default=None)
-        if freed[scope] > held or (largest is not None and max(largest.nbytes, held) < notable):
+        held = sum(view.nbytes(buffer) for buffer in pinned[scope])
+        largest = max(buffers, key=view.nbytes, default=None)
+        if freed[scope] > held or (largest is not None and max(view.nbytes(largest), held) < notable):
             continue
         if largest is None:
             cause = "it makes no tensor that takes memory"
         elif freed[scope]:
             cause = f"it frees {format_bytes(freed[scope])}, but has to hold {format_bytes(held)} of inputs for that"
         else:
-            reason = why_kept(largest) or "a checkpoint, or not read by the backward pass"
+            why = view.why_kept(largest)
+            reason = in_words(why) if why else "a checkpoint, or not read by the backward pass"
             cause = f"none of its tensors is recomputed. The largest is {largest.name}: {reason}"
         faults.append(f"scope {scope_label(scope)} saves nothing: {cause}")
     return faults

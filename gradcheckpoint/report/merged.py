@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from gradcheckpoint.graph import cycles, defs, private_files
-from gradcheckpoint.graph.facts import NEXT_ITERATIONS, PASSES_ON, Kind, kind_of
-from gradcheckpoint.graph.functions import INLINED
+from gradcheckpoint.ir import cycles
+from gradcheckpoint.ops.facts import INLINED, NEXT_ITERATIONS, PASSES_ON, Kind, kind_of
+from gradcheckpoint.tf import defs, private_files
 
 Sources = Mapping[str, list[str]]
 

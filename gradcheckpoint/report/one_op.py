@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from gradcheckpoint.graph import marks, private, walk
-from gradcheckpoint.graph.facts import ENTERS, EXITS, SWITCHES
-from gradcheckpoint.report.advice import scope_label
+from gradcheckpoint.analysis.scoped import scope_label
+from gradcheckpoint.ops.facts import ENTERS, EXITS, SWITCHES
 from gradcheckpoint.report.data import Report
 from gradcheckpoint.sizes import format_bytes
+from gradcheckpoint.tf import marks, private, walk
 
 Context = tuple[str, ...]
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 
-from gradcheckpoint.graph.view import Tensor
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.ir.graph import Tensor
 from gradcheckpoint.plan.timeline import Timeline, Value
 from gradcheckpoint.report.data import Entry, Lifetime, Profile
 
@@ -23,8 +24,8 @@ def build_profile(timeline: Timeline, reason_kept: Callable[[Tensor], str]) -> P
         Lifetime(
             value.buffer.name,
             value.buffer.shape,
-            value.buffer.size,
-            _why_alive(value, reason_kept),
+            value.size,
+            _why_alive(timeline.view, value, reason_kept),
             devices[timeline.device(run.node)],
             first,
             bisect_left(times, value.end),
@@ -32,7 +33,7 @@ def build_profile(timeline: Timeline, reason_kept: Callable[[Tensor], str]) -> P
         )
         for first, run in enumerate(runs)
         for value in run.makes
-        if value.buffer.size
+        if value.size
     ]
     tensors.sort(key=lambda tensor: -tensor.bytes)
     row, peak = divmod(int(memory.argmax()), memory.shape[1])
@@ -46,18 +47,18 @@ def build_profile(timeline: Timeline, reason_kept: Callable[[Tensor], str]) -> P
     )
 
 
-def is_held(value: Value) -> bool:
+def is_held(view: View, value: Value) -> bool:
     """Return whether ``value`` is the forward pass's own, and is read after the forward pass."""
-    if value.run.is_copy or not value.buffer.node.forward:
+    if value.run.is_copy or value.buffer.node not in view.forward:
         return False
-    return any(run.is_copy or not run.node.forward for run in value.readers)
+    return any(run.is_copy or run.node not in view.forward for run in value.readers)
 
 
-def _why_alive(value: Value, reason_kept: Callable[[Tensor], str]) -> str:
+def _why_alive(view: View, value: Value, reason_kept: Callable[[Tensor], str]) -> str:
     if value.fetched:
         return "is fetched"
     if value.run.is_copy:
         return "a copy, for the backward pass"
-    if not value.buffer.node.forward:
+    if value.buffer.node not in view.forward:
         return "part of the backward pass"
-    return reason_kept(value.buffer) if is_held(value) else "in use in the forward pass"
+    return reason_kept(value.buffer) if is_held(view, value) else "in use in the forward pass"

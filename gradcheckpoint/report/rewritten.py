@@ -13,14 +13,14 @@ from gradcheckpoint.report.text import counted
 def report_of_rewritten(plain: Report, saved: Report, timeline: Timeline, originals: Mapping[str, str]) -> Report:
     """Join the reports of a graph without its copies and as it is. ``originals`` maps copies to what they recompute."""
     # A copy in the forward pass has only taken its original's place.
-    copies = [run.node for run in timeline.runs if run.node.name in originals and not run.node.forward]
+    copies = [run for run in timeline.runs if run.node.name in originals and run.node not in timeline.view.forward]
     recomputed = {
         name: Entry(name, tensor.shape, tensor.nbytes, "the saved graph has a copy of it")
-        for node in copies
-        for tensor in node.makes
-        for name in [f"{originals[node.name]}:{tensor.index}"]
+        for run in copies
+        for tensor in run.use.makes
+        for name in [f"{originals[run.node.name]}:{tensor.index}"]
     }
-    copied = {tensor.name for node in copies for tensor in node.makes}
+    copied = {tensor.name for run in copies for tensor in run.use.makes}
     reason = "a copy, for the backward pass"
     after = dataclasses.replace(
         saved.after,
@@ -38,7 +38,7 @@ def report_of_rewritten(plain: Report, saved: Report, timeline: Timeline, origin
         peak_before=plain.peak_before,
         before=plain.before,
         after=after,
-        extra_compute=sum(node.cost for node in copies) / (timeline.schedule.forward_cost or 1.0),
+        extra_compute=sum(run.use.cost for run in copies) / (timeline.schedule.forward_cost or 1.0),
         recomputed=tuple(sorted(recomputed.values(), key=lambda entry: -entry.bytes)),
         kept=tuple(dataclasses.replace(entry, reason="the backward pass reads it") for entry in saved.kept),
         notes=(note,),

@@ -7,12 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.options import parse_options
+from gradcheckpoint.front.options import parse_options
+from gradcheckpoint.front.tracing import Rewriter
 from gradcheckpoint.report import Report
-from gradcheckpoint.tracing import Rewriter
 
 
-def enable(model: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None) -> list[Report]:
+def enable(
+    model: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None
+) -> list[Report]:
     """Make ``model.fit`` and ``model.train_on_batch`` recompute activations instead of keeping them.
 
     Call it before or after ``compile``; a second call replaces the options. Only this object changes: nothing is saved
@@ -25,6 +27,7 @@ def enable(model: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = 
         shapes: The sizes of one replica's batch, keyed by ``"x"``, ``"y"`` and ``"sample_weight"``, or for a part of
             one, as in ``"x/ids"`` or ``"x/0"``. They are needed only where Keras traces a step of unknown size.
         keep: The names of tensors that are never recomputed.
+        device: As for ``gradcheckpoint.rewrite``.
     """
     if not hasattr(model, "train_step") or isinstance(model, type):
         raise ConfigError(f"enable takes a Keras model; got {model!r:.80}. For one layer, use recompute")
@@ -34,7 +37,7 @@ def enable(model: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = 
             "use gradcheckpoint.hosts.keras.recompute on its layers"
         )
     reports: list[Report] = []
-    rewriter = Rewriter(parse_options(memory, scopes, shapes, keep), reports.append)
+    rewriter = Rewriter(parse_options(memory, scopes, shapes, keep, device), reports.append)
     step = getattr(model.train_step, "_gradcheckpoint_plain", model.train_step)
     wrapped = rewriter.wrap(step, _inputs)
     wrapped._gradcheckpoint_plain = step

@@ -12,7 +12,7 @@ from returnn.datasets.basic import Dataset
 from returnn.tensor import Tensor
 from returnn.util.basic import NumbersDict
 
-from gradcheckpoint.graph.shapes import Filled
+from gradcheckpoint.read.shapes import Filled
 
 _UNLIMITED = 2**31  # configs write sys.maxsize or a float's infinity for "no limit"
 

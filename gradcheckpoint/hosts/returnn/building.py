@@ -23,9 +23,9 @@ from returnn.tf.util.basic import get_global_train_flag_placeholder
 from returnn.util.basic import BackendEngine, BehaviorVersion
 
 from gradcheckpoint.errors import CheckpointError, ConfigError
+from gradcheckpoint.front.options import Options
 from gradcheckpoint.hosts.returnn import install, steps
 from gradcheckpoint.hosts.returnn.planning import TrainingStep
-from gradcheckpoint.options import Options
 
 # The settings that would open datasets or models, write files, or wait for other processes.
 _OUTSIDE = """dataset_pipeline distributed_tf eval_datasets import_model_train_epoch1 learning_rate_file load load_epoch

@@ -14,13 +14,13 @@ import numpy as np
 import tensorflow as tf
 from returnn.tf.util import basic
 
-from gradcheckpoint import trials
-from gradcheckpoint.api import rewrite_request
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.graph.shapes import Filled
+from gradcheckpoint.front import trials
+from gradcheckpoint.front.api import rewrite_request
 from gradcheckpoint.hosts.returnn import marks
 from gradcheckpoint.hosts.returnn.batches import Batch, Inputs
 from gradcheckpoint.hosts.returnn.building import Built, ConfigFile, build
+from gradcheckpoint.read.shapes import Filled
 from gradcheckpoint.report.comparison import Comparison
 
 _SETTINGS = {"optimizer": {"class": "adam", "beta1": trials.BETA1}, "accum_grad_multiple_step": 0}

@@ -16,8 +16,8 @@ from returnn.tf.layers.base import LayerBase
 from returnn.tf.network import TFNetwork
 from returnn.tf.util import gradient_checkpoint
 
-from gradcheckpoint import scopes
 from gradcheckpoint.errors import ConfigError
+from gradcheckpoint.front import scopes
 from gradcheckpoint.quoting import show
 
 KEY = "gradient_checkpoint"

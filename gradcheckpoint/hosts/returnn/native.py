@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from returnn import native_op
 from returnn.tf.native_op import make_op
 
-from gradcheckpoint.graph import facts
-from gradcheckpoint.graph.facts import Kind
+from gradcheckpoint.ops import facts
+from gradcheckpoint.ops.facts import Kind
 
 # For each LSTM, the positions of its weight matrices among its inputs.
 _LSTMS = {"LstmGenericBase": (1,), "LstmLowMem": (1,), "NativeLstm2": (1,)}

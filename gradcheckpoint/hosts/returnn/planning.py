@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,13 @@ import tensorflow as tf
 from returnn.tf import engine_rf
 from returnn.tf.updater import Updater
 
-from gradcheckpoint.engine import Request, plain_peak
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.graph import names
+from gradcheckpoint.front.options import DEVICE_KEY, Options, device_setting, memory_setting, parse_memory
+from gradcheckpoint.front.pipeline import plain_peak
+from gradcheckpoint.front.request import Request
 from gradcheckpoint.hosts.returnn.batches import Batch, Inputs, lengths_of
 from gradcheckpoint.hosts.returnn.marks import KEY
-from gradcheckpoint.options import Options, memory_setting, parse_memory
+from gradcheckpoint.tf import names
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class TrainingStep:
 
     def request(self, options: Options, batch: Batch | None = None) -> tuple[Request, Batch | None]:
         """Return the request, and the batch that it is for: ``batch``, the one in ``shapes=``, or the worst allowed."""
-        if options.memory is None:
-            options = replace(options, memory=parse_memory(self._memory_in_config()))
+        memory = options.memory or parse_memory(self._setting(KEY, memory_setting))
+        options = replace(options, memory=memory, device=options.device or self._setting(DEVICE_KEY, device_setting))
         given = {self._tensor(key): shape for key, shape in options.shapes}
         batch = batch or self._batch_in(given)
         requests = [(self._sized(options, given, b), b) for b in ([batch] if batch else self.inputs.largest_batches())]
@@ -55,12 +56,12 @@ class TrainingStep:
             return max(requests, key=lambda pair: plain_peak(pair[0]))
         return requests[0] if requests else (self._sized(options, given, None), None)
 
-    def _memory_in_config(self) -> Any:
-        value = self.inputs.config.bool_or_other(KEY)
+    def _setting(self, key: str, check: Callable[[Any], Any]) -> Any:
+        value = self.inputs.config.bool_or_other(key)
         try:  # A config's imports are among its settings, and RETURNN has a module of this name.
-            return None if isinstance(value, types.ModuleType) else memory_setting(value)
+            return None if isinstance(value, types.ModuleType) else check(value)
         except ValueError as error:
-            raise ConfigError(f"the config's {KEY!r} {error}") from None
+            raise ConfigError(f"the config's {key!r} {error}") from None
 
     def _tensor(self, key: Any) -> tf.Tensor:
         if isinstance(key, str) and key in self.inputs.data:

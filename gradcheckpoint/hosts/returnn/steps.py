@@ -15,10 +15,10 @@ from returnn.tf.engine import Engine
 from returnn.tf.updater import Updater
 from returnn.tf.util.basic import MetaLosses
 
-from gradcheckpoint.api import rewrite_request
 from gradcheckpoint.errors import BudgetError, CheckpointError
+from gradcheckpoint.front.api import rewrite_request
+from gradcheckpoint.front.options import Memory, Options
 from gradcheckpoint.hosts.returnn.planning import TrainingStep
-from gradcheckpoint.options import Memory, Options
 from gradcheckpoint.report import Report
 
 _create_network = Engine.create_network.__func__

@@ -1,0 +1,42 @@
+"""Grappler regroups ``(gradient * y) * constant`` as ``gradient * (y * constant)``, and sums likewise.
+
+The new inner product then runs in the forward pass, and is held. ``passes/fences.py`` prevents that for most products.
+Targets and products of other dtypes cannot be fenced, so they are simulated as Grappler leaves them, and gated. And a
+gate on an op that Grappler may take an input from is not trusted to wait for that op's ancestors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.ir.graph import Node, Tensor
+
+_FAMILIES = {"Mul": "*", "RealDiv": "*", "Div": "*", "Add": "+", "AddV2": "+", "Sub": "+"}
+
+
+def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
+    """Yield each backward ``(gradient * y) * constant`` as its inner product, its outer one and the constant."""
+    readers: dict[Tensor, list[Node]] = {}
+    for node in view.nodes:
+        for buffer in view.uses[node].reads if node not in view.forward else ():
+            readers.setdefault(buffer, []).append(node)
+    for buffer, (outer, *others) in readers.items():
+        inner = buffer.node
+        if others or inner.type != "Mul" or outer.type != "Mul" or inner in view.forward or not buffer.static:
+            continue
+        factors = [tensor for tensor in view.inputs[outer] if view.uses[tensor.node].constant]
+        stashed = view.inputs[inner][1]
+        if factors and stashed.node in view.forward and view.behind[stashed] and stashed.nbytes == buffer.nbytes:
+            yield inner, outer, factors[0]
+
+
+def regroupable(view: View) -> set[Node]:
+    """Return the ops like ``a * b`` in ``(a * b) * constant``, from which Grappler may take either input away."""
+    return {
+        buffer.node
+        for node in view.nodes
+        if node.type in _FAMILIES and any(view.uses[tensor.node].constant for tensor in view.inputs[node])
+        for buffer in view.uses[node].reads
+        if _FAMILIES.get(buffer.node.type) == _FAMILIES[node.type]
+    }

@@ -1,0 +1,1 @@
+"""The public functions, their options, and the pipeline that runs the stages of a rewrite."""

@@ -1,0 +1,190 @@
+"""``gradients``, ``rewrite``, ``analyze`` and ``installed``."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.errors import CheckpointWarning, ConfigError
+from gradcheckpoint.front import finished
+from gradcheckpoint.front import options as options_module
+from gradcheckpoint.front.options import Options, parse_options
+from gradcheckpoint.front.pipeline import analyze_request
+from gradcheckpoint.front.request import Analysis, Request
+from gradcheckpoint.read.reader import InsideLoopError
+from gradcheckpoint.report import Report
+from gradcheckpoint.tf import differentiate, hooks, names, private, private_trace
+from gradcheckpoint.tf.private_tape import hide_from_autograph
+
+_PLAIN_SIGNATURE = inspect.signature(private.plain_gradients)
+
+
+@hide_from_autograph
+def rewrite(
+    loss: Any,
+    targets: Any,
+    *,
+    memory: Any = None,
+    scopes: Any = None,
+    shapes: Any = None,
+    keep: Any = None,
+    device: Any = None,
+) -> Report:
+    """Edit the graph in place, so that ``targets`` recompute activations instead of keeping them.
+
+    Call it before a session first runs the graph: a session ignores later edits. After an error the graph computes
+    what it did before. Inside a ``tf.function``, the whole step is rewritten when its trace ends.
+
+    Args:
+        loss: The tensor that was differentiated, or a list of them.
+        targets: What a training step fetches: gradients in any nesting, or a train op.
+        memory: None follows the scopes only. ``"auto"`` finds the least memory for one more forward pass, ``"min"``
+            the least by nested recomputation. Bytes, ``"6GiB"`` or ``"50%"`` finds the least compute that fits.
+        scopes: A regular expression or a list of them. Each distinct match at the start of op names is a scope.
+        shapes: Sizes for unknown dimensions, keyed by tensor or name. They steer the plan only.
+        keep: Tensors that are never recomputed, such as a state that will be fed.
+        device: ``"cpu"`` or ``"gpu"``: where the ops without a placement will run. By default, on this machine.
+    """
+    request = _request(loss, targets, parse_options(memory, scopes, shapes, keep, device))
+    analysis = _analyze(request)
+    if private_trace.is_being_traced(analysis.graph):
+        _rewrite_later(request, _ignore, warns=False)
+    else:
+        analysis.apply()
+    return analysis.report
+
+
+@hide_from_autograph
+def analyze(
+    loss: Any,
+    targets: Any,
+    *,
+    memory: Any = None,
+    scopes: Any = None,
+    shapes: Any = None,
+    keep: Any = None,
+    device: Any = None,
+) -> Report:
+    """Return the report that ``rewrite`` would, and leave the graph untouched."""
+    return _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep, device))).report
+
+
+@hide_from_autograph
+def gradients(ys: Any, xs: Any, grad_ys: Any = None, *arguments: Any, **options: Any) -> list[Any]:
+    """Return what ``tf.gradients`` does, computed in less memory.
+
+    Takes every argument of ``tf.gradients``, and the options of ``rewrite``.
+    """
+    own = parse_options(**{name: options.pop(name) for name in options_module.NAMES if name in options})
+    return _gradients(own, (ys, xs, grad_ys, *arguments), options)
+
+
+@hide_from_autograph
+def gradients_from_checkpoints(
+    ys: Any, xs: Any, grad_ys: Any, checkpoints: Sequence[tf.Tensor], **arguments: Any
+) -> list[Any]:
+    """Return gradients that recompute all but ``checkpoints``. For hosts; not public."""
+    return _gradients(parse_options(keep=list(checkpoints)), (ys, xs, grad_ys), arguments, only_keep=True)
+
+
+def rewrite_request(request: Request) -> Report:
+    """Rewrite a step of a session's graph whose options are parsed already. For hosts; not public."""
+    analysis = _analyze(request)
+    analysis.apply()
+    return analysis.report
+
+
+@contextlib.contextmanager
+def installed(
+    *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None
+) -> Iterator[list[Report]]:
+    """Send ``tf.gradients``, and the v1 optimizers that call it, through ``gradients`` with these options.
+
+    Yields a list that gains a report for each call. The patch is process-wide while it lasts.
+    """
+    options = parse_options(memory, scopes, shapes, keep, device)
+    reports: list[Report] = []
+
+    @hide_from_autograph
+    def patched(*arguments: Any, **keywords: Any) -> list[Any]:
+        return _gradients(options, arguments, keywords, reports.append)
+
+    hooks.check_optimizers()
+    with private.replacing_gradients(patched):
+        yield reports
+
+
+def _ignore(report: Report) -> None:
+    pass
+
+
+def _gradients(
+    options: Options,
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    on_report: Callable[[Report], None] = _ignore,
+    only_keep: bool = False,
+) -> list[Any]:
+    call = _PLAIN_SIGNATURE.bind(*arguments, **keywords).arguments
+    if differentiate.is_nested():  # a gradient function takes gradients of its own; the outer call rewrites them
+        return private.plain_gradients(**call)
+    taken = differentiate.differentiate(call)
+    targets = _elements(taken.results)
+    if not targets:
+        return taken.results
+    request = Request(taken.losses, targets, options, taken.sources, taken.variables, only_keep)
+    if private_trace.is_being_traced(taken.losses[0].graph):
+        _rewrite_later(request, on_report)
+        return taken.results
+    analysis = _analyze(request, stacklevel=4)
+    analysis.apply()
+    on_report(analysis.report)
+    return taken.results
+
+
+def _rewrite_later(request: Request, on_report: Callable[[Report], None], warns: bool = True) -> None:
+    hooks.check_trace_end()
+    options = request.options
+    key = options.memory, options.scopes, options.device, request.only_keep
+    job = finished.Job(key, lambda graph: options, on_report, request.only_keep, warns)
+    finished.rewrite_later(job, request.losses, request.targets)
+
+
+def _analyze(request: Request, stacklevel: int = 3) -> Analysis:
+    try:
+        analysis = analyze_request(request)
+    except InsideLoopError as error:
+        raise ConfigError(f"{error} is made inside a while_loop; pass a loss and targets from outside it") from None
+    for message in analysis.warnings:
+        warnings.warn(message, CheckpointWarning, stacklevel=stacklevel)
+    return analysis
+
+
+def _elements(structure: Any) -> list[Any]:
+    """Return the leaves of ``structure``, with a sparse gradient as its tensors, and without None."""
+    flat = tf.nest.flatten(structure)
+    parts = ((x.values, x.indices, x.dense_shape) if isinstance(x, tf.IndexedSlices) else (x,) for x in flat)
+    return [part for group in parts for part in group if part is not None]
+
+
+def _request(loss: Any, targets: Any, options: Options) -> Request:
+    losses, wanted = _elements(loss), _elements(targets)
+    if not losses or not wanted:
+        raise ConfigError(f"{'targets' if losses else 'loss'} holds no tensor or op")
+    if any(tf.is_tensor(item) and hasattr(item, "numpy") and not hasattr(item, "op") for item in losses):
+        raise ConfigError("loss is an eager tensor, so there is no graph to rewrite; use gradcheckpoint.recompute_grad")
+    if all(isinstance(item, tf.Variable) for item in wanted):
+        message = "targets holds only variables, so nothing is saved. Pass their gradients or the train op"
+        warnings.warn(message, CheckpointWarning, stacklevel=3)
+    graph = next((item.graph for item in (*losses, *wanted) if hasattr(item, "graph")), None)
+    graph = graph or tf.compat.v1.get_default_graph()
+    return Request(
+        [names.tensor_of(graph, item, "loss") for item in losses],
+        [names.element_of(graph, item, "targets") for item in wanted],
+        options,
+    )

@@ -1,0 +1,219 @@
+"""The stages of a rewrite, in order: read, analyze, plan the loops, run the passes, search, add gates, and report.
+
+None of them changes the ``tf.Graph``, or anything that an earlier stage has returned. ``Analysis.apply`` is the edit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+from gradcheckpoint.analysis import scoped
+from gradcheckpoint.analysis.buffers import notable_size
+from gradcheckpoint.analysis.keeps import keep_loose_draws
+from gradcheckpoint.analysis.loop_inputs import keep_loop_inputs
+from gradcheckpoint.analysis.loop_variables import watched_inputs, with_outer_watches
+from gradcheckpoint.analysis.phases import find_forward
+from gradcheckpoint.analysis.tables import Wishes, with_tables
+from gradcheckpoint.analysis.variables import Surroundings, with_watches
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.errors import BudgetError, ConfigError, GradientError
+from gradcheckpoint.front import microbatches
+from gradcheckpoint.front.options import Options
+from gradcheckpoint.front.request import Analysis, Request
+from gradcheckpoint.ir.graph import Graph, Node
+from gradcheckpoint.ir.loops import all_loops, loops_in
+from gradcheckpoint.machine.model import Machine
+from gradcheckpoint.passes.comparisons import keep_compared, retake_maxima
+from gradcheckpoint.passes.constants import free_constants
+from gradcheckpoint.passes.early_shapes import read_shapes_early
+from gradcheckpoint.passes.fences import fence_products
+from gradcheckpoint.passes.snapshots import take_snapshots
+from gradcheckpoint.plan import search
+from gradcheckpoint.plan.gates import gated_plan
+from gradcheckpoint.plan.loops.memory import with_bodies
+from gradcheckpoint.plan.loops.planner import LoopPlan, LoopPlanner
+from gradcheckpoint.plan.loops.restack import Effort
+from gradcheckpoint.plan.moves.move import Problem
+from gradcheckpoint.plan.order import as_it_is
+from gradcheckpoint.plan.steps import Plan, spell_out
+from gradcheckpoint.plan.timeline import Schedule, Timeline
+from gradcheckpoint.progress import progress
+from gradcheckpoint.read.machine import machine_for
+from gradcheckpoint.read.reader import read
+from gradcheckpoint.report import advice
+from gradcheckpoint.report.build import budget_error, build_report
+from gradcheckpoint.report.loops import with_loops
+from gradcheckpoint.tf import names, pins, private, walk
+
+PASSES = (retake_maxima, keep_compared, free_constants, read_shapes_early, fence_products)
+
+
+def analyze_request(request: Request) -> Analysis:
+    """Plan a rewrite, and leave the graph as it is."""
+    with progress("planning") as tick:
+        machine = machine_for(request.options.device)
+        # A closed request comes at the end of a body's own trace, before its loop exists.
+        around = [] if request.closed else microbatches.finished_loops(request.graph)
+        graph = _read(request, machine)
+        inside = None if request.closed else microbatches.find_inside(graph)
+        if inside is not None:  # the step lies in the body of a loop, which is a graph of its own
+            _check_sizes(graph, request.options)
+            request, around = inside.request(request), [*inside.around(), *around]
+            graph = _read(request, machine)
+        tick()
+        best = _Planner.of(request, _analyze(request, graph, machine), tick).best()
+    notes = (*best.report.notes, *([inside.note()] if inside else ()))
+    return replace(best, report=replace(best.report, notes=notes), around=around)
+
+
+def plain_peak(request: Request) -> int:
+    """Return the predicted peak of the step as it is, which takes far less time than a plan."""
+    machine = machine_for(request.options.device)
+    return as_it_is(_analyze(request, _read(request, machine), machine)).peak
+
+
+def _read(request: Request, machine: Machine) -> Graph:
+    shapes = names.sized_tensors(request.graph, request.options.shapes)
+    return read(request.losses, request.targets, machine, shapes, request.listed, request.closed)
+
+
+def _analyze(request: Request, graph: Graph, machine: Machine) -> View:
+    view = View(graph, replace(machine, compiles=graph.asks_for_xla), find_forward(graph))
+    if len(view.forward) == len(graph.nodes):
+        raise GradientError(
+            f"the targets need nothing but the loss {request.losses[0].name}, so there is no backward pass to rewrite. "
+            "Pass the gradients or the train op as targets"
+        )
+    _check_sizes(graph, request.options)
+    wishes = _wishes(request, graph)
+    view = with_tables(with_bodies(view, wishes), wishes)
+    advice.check_patterns(request.graph, view, wishes.patterns)
+    view = replace(view, kept=keep_loop_inputs(view))
+    return replace(view, kept=keep_loose_draws(view, wishes.is_loose_draw))
+
+
+def _wishes(request: Request, graph: Graph) -> Wishes:
+    asked, listed = graph.tensors_for(request.listed), set(map(id, request.listed))
+    bodies = (loop.body for loop in all_loops(graph) if listed)
+    in_loops = [t for body in bodies for node in body.nodes for t in node.outputs if id(t.real) in listed]
+    sessions = cache(partial(private.open_sessions, request.graph))
+    return Wishes(
+        patterns=request.options.scopes,
+        asked=[*asked, *in_loops],
+        fed=() if request.only_keep else set(asked),
+        differentiated=graph.tensors_for(request.differentiated),
+        is_loose_draw=lambda node: not request.graph.building_function and pins.has_loose_draw(node.op, sessions),
+    )
+
+
+def _check_sizes(graph: Graph, options: Options) -> None:
+    if options.memory is not None and options.memory.nbytes is not None and graph.assumed:
+        listed = ", ".join(f"{t.name} {t.real.shape if t.real is not None else ''}" for t in graph.assumed[:20])
+        raise ConfigError(f"a budget in bytes needs the size of every input. Give shapes= for {listed}")
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """Makes plans for one analyzed step. They differ in how much the loops recompute."""
+
+    request: Request
+    view: View
+    around: Surroundings
+    unpaired: Collection[Node]  # the reference variables of which neither an update nor the gradient is known
+    before: Timeline
+    problem: Problem
+
+    @staticmethod
+    def of(request: Request, view: View, tick: Callable[[], object]) -> _Planner:
+        around = Surroundings(walk.writers, walk.descendants, request.gradients)
+        view, unpaired = with_watches(view, around)
+        view, memory = with_outer_watches(view, around), request.options.memory
+        find = scoped.all_but_kept if request.only_keep else scoped.find_scoped
+        nested = memory is not None and memory.goal == "min"
+        problem = Problem(notable_size(view), lambda view: find(view).recomputed, nested, tick)
+        return _Planner(request, view, around, dict.fromkeys(unpaired), as_it_is(view), problem)
+
+    @property
+    def budget(self) -> int | None:
+        memory = self.request.options.memory
+        return memory.budget(self.before.peak) if memory else None
+
+    def best(self) -> Analysis:
+        """Return the plan that recomputes least, of those that meet ``memory=``."""
+        found = None
+        with contextlib.suppress(*[BudgetError] if self.view.bodies else []):
+            found = self._plan(Effort.ALL, self.budget)
+        # If the loops stopped at the budget but what lies outside them needs more room than it seemed, they go on.
+        best, effort = found or self._plan(Effort.ALL, None)
+        # A budget may be cheaper to meet outside the loops.
+        for less in list(Effort)[: effort if self.budget is not None else 0]:
+            with contextlib.suppress(BudgetError):
+                other = self._plan(less, self.budget, stacks_must_fit=True)[0]
+                best = min(other, best, key=lambda analysis: analysis.report.extra_compute)
+        return best
+
+    def _plan(self, most: Effort, enough: int | None, stacks_must_fit: bool = False) -> tuple[Analysis, Effort]:
+        """Return the plan in which loops recompute up to ``most`` or until the step fits in ``enough`` bytes."""
+        memory, budget, problem, before = self.request.options.memory, self.budget, self.problem, self.before
+        view, loops, effort = self._plan_loops(most, enough, stacks_must_fit)
+        after, plan, warnings = as_it_is(view) if view.bodies else before, None, []
+        # A scope in a loop may raise the peak.
+        wants_more = memory is not None and (budget is None or budget < max(before.peak, after.peak))
+        must_inline = not all(loop.is_placed for loop in loops)
+        if wants_more or problem.scoped(view):
+            view = take_snapshots(view, self.unpaired)
+            for run_pass in PASSES:
+                view = run_pass(view)
+            problem.tick()
+            chosen = self._search(view, max(before.peak, after.peak))
+            if must_inline or self._follows_a_scope(chosen) or (wants_more and chosen.peak < after.peak):
+                view, after, plan = chosen.view, chosen, gated_plan(chosen, problem.notable)
+                warnings = [] if wants_more else advice.bypassed_checkpoints(after)
+        elif must_inline:
+            plan = spell_out(Timeline(Schedule.of(view, view.nodes)))
+        return self._report(view, after, plan, loops, warnings), effort
+
+    def _plan_loops(self, most: Effort, enough: int | None, must_fit: bool) -> tuple[View, list[LoopPlan], Effort]:
+        view, graph, memory = self.view, self.request.graph, self.request.options.memory
+        if not view.bodies:
+            return view, [], Effort.SCOPES
+        # A session that has run a functional loop would not learn of the variables that are added to it.
+        at_risk = not graph.building_function and any(loop.function and loop.forward for loop in loops_in(view.graph))
+        in_session = [loop for loop in view.bodies if loop.function] if at_risk and private.open_sessions(graph) else []
+        planner = LoopPlanner(view, watched_inputs(view, self.around), in_session)
+        if memory is not None and (enough is None or enough < self.before.peak):
+            planner.shrink(most, enough)
+        if must_fit and planner.stacked_bytes() > (enough or 0):
+            raise BudgetError("the stacks alone exceed the budget")
+        return *planner.finish(memory is not None), planner.effort
+
+    def _search(self, view: View, unplanned_peak: int) -> Timeline:
+        if self.request.options.memory is None:
+            return search.follow_scopes(view, self.problem)
+        if self.budget is None:
+            return search.least_memory(view, self.problem)
+        try:
+            return search.least_compute(view, self.problem, self.budget, unplanned_peak)
+        except search.NoFitError as error:
+            raise budget_error(error.least, self.budget, error.minimum) from None
+
+    def _follows_a_scope(self, chosen: Timeline) -> bool:
+        """Scopes are always followed. A plan of the search's own must beat the plain graph."""
+        recomputed = self.problem.scoped(chosen.view)
+        return any(buffer in recomputed for run in chosen.copies() for buffer in run.use.makes)
+
+    def _report(
+        self, view: View, after: Timeline, plan: Plan | None, loops: Sequence[LoopPlan], warnings: list[str]
+    ) -> Analysis:
+        request, options, before = self.request, self.request.options, self.before
+        needs_scopes = options.memory is None and not request.only_keep
+        warnings = advice.idle_scopes(request.graph, self.view, options.scopes, needs_scopes) + warnings
+        checkpoints = {} if request.only_keep else scoped.find_scoped(view).checkpoints
+        report = build_report(view, before, after, checkpoints, options.memory is not None, warnings)
+        if view.bodies:
+            cost = max(after.cost, 0.0) + sum(loop.cost for loop in loops)
+            report = with_loops(report, view, loops, cost / (before.schedule.forward_cost or 1.0))
+        return Analysis(request.graph, view, before, after, report, plan, warnings, loops)

@@ -1,1 +1,0 @@
-"""A TensorFlow graph read as a plain view."""

@@ -1,0 +1,1 @@
+"""The immutable graph that every stage works on, with its lint and its text dump."""

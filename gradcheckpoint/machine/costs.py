@@ -1,0 +1,85 @@
+"""The time and the working memory that an op takes, from its shapes.
+
+Time is in floating-point operations of a matrix product. Only ratios matter, and the weights are a CPU's; on a GPU
+memory traffic weighs more, which moves plans little, as they recompute cheap ops first either way.
+"""
+
+from __future__ import annotations
+
+from math import log2, prod
+
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.machine.model import Machine
+from gradcheckpoint.ops.facts import RECURRENT, Kind
+
+PER_BYTE = 2.5
+_PER_ELEMENT = {
+    **dict.fromkeys(("Tanh", "Sigmoid", "Exp", "Erf", "Erfc", "Log", "Elu", "Selu", "Sin", "Cos", "Pow"), 20),
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Softplus", "Log1p", "Expm1", "Transpose", "SelectV2"), 40),
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "MaxPool", "AvgPool"), 60),
+}
+_PATCH_BYTES = 30 * 2**20  # the working set that the CPU's own convolution gradients aim for
+_THREAD_BYTES = 256 * 2**10
+_PER_DRAW = {"Uniform": 150, "Normal": 600}
+
+
+def cost(node: Node, moved: int) -> float:
+    """Return the time that one run of ``node`` takes, if it reads and writes ``moved`` bytes."""
+    elements = prod(node.outputs[0].shape) if node.outputs else 0
+    if node.kind is Kind.HEAVY:
+        arithmetic = _flops(node, elements)
+    elif node.kind in (Kind.NOISE, Kind.DRAW):
+        arithmetic = elements * _PER_DRAW["Uniform" if "Uniform" in node.type else "Normal"]
+    else:
+        arithmetic = elements * _PER_ELEMENT.get(node.type, 0)
+    return arithmetic + PER_BYTE * moved
+
+
+def reads_whole_inputs(node: Node) -> bool:
+    """Return False for an op that reads no more than it writes."""
+    return not node.type.startswith(("Gather", "ResourceGather", "Slice", "StridedSlice"))
+
+
+def _flops(node: Node, elements: int) -> float:
+    if "FFT" in node.type:
+        return 10 * elements * log2(elements + 1)
+    shapes = [tensor.shape for tensor in (*node.inputs, node.outputs[0]) if tensor.is_float]
+    if node.type in RECURRENT:
+        rows = prod(shapes[0][:-1])
+        weights = [shapes[position] for position in RECURRENT[node.type]]
+        return (4.0 if "Grad" in node.type else 2.0) * rows * sum(map(prod, weights))
+    if len(shapes) < 3 or not all(shapes):
+        return elements
+    if "Conv" in node.type:
+        if "Filter" in node.type:
+            _, result, kernel = shapes
+        else:
+            kernel, result = shapes[:2] if "Input" in node.type else shapes[1:]
+        per_result = prod(kernel[:-2] if "Depthwise" in node.type else kernel[:-1])
+        return 3.0 * prod(result) * per_result  # a convolution runs below a matrix product's speed
+    # With sizes b*m*k, b*k*n and b*m*n, the work b*m*k*n follows without knowing which axes are summed.
+    batch = min(prod(shape[:-2]) for shape in shapes)
+    return 2 * (prod(prod(shape) for shape in shapes) / max(batch, 1)) ** 0.5
+
+
+def scratch(node: Node, machine: Machine) -> int:
+    """Return the bytes that the kernel allocates for itself while it runs."""
+    if node.type in ("Conv2DBackpropFilter", "Conv2DBackpropInput") and "CPU" in node.device and not machine.has_onednn:
+        return _patches(node, machine.threads)
+    if node.type == "PackBits":
+        return 2 * prod(node.inputs[0].shape)
+    if node.type == "UnpackBits":
+        return 2 * prod(node.outputs[0].shape)
+    return 0
+
+
+def _patches(node: Node, threads: int) -> int:
+    """Return the size of the buffer in which the kernel lays out image patches, for as many images as suit a cache."""
+    is_filter = node.type == "Conv2DBackpropFilter"
+    kernel, result = node.outputs[0] if is_filter else node.inputs[1], node.inputs[2]
+    if len(kernel.shape) != 4 or len(result.shape) != 4:
+        return 0
+    pixels, patch, channels = prod(result.shape[1:3]), prod(kernel.shape[:3]), kernel.shape[3]
+    per_image = max(pixels * patch + (pixels + patch) * channels, 1) * kernel.itemsize
+    one_at_a_time = not is_filter and (result.shape[0] == 1 or per_image >= _THREAD_BYTES * threads)
+    return (1 if one_at_a_time else -(-_PATCH_BYTES // per_image)) * pixels * patch * kernel.itemsize

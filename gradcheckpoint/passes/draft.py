@@ -1,0 +1,85 @@
+"""A ``Draft`` collects the nodes that a pass adds and the inputs that it changes, and then gives the new view."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradcheckpoint.analysis.buffers import with_buffers
+from gradcheckpoint.analysis.keeps import Keeps
+from gradcheckpoint.analysis.view import Part, Table, View
+from gradcheckpoint.ir.build import spec, synthetic
+from gradcheckpoint.ir.graph import Node, Tensor
+
+
+class Draft:
+    """The changes to one view. The view itself stays as it is."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._after: dict[Node, list[Node]] = {}
+        self._rerouted = dict(view.graph.rerouted)
+        self._forward: list[Node] = []
+        self._scopes = Table(None, view.scopes)
+        self.needs: Table[Part, int] = Table(0, view.needs)
+        self.kept = Keeps(view)
+
+    def inputs(self, node: Node) -> Sequence[Tensor]:
+        """Return what ``node`` reads after the changes so far."""
+        return self._rerouted.get(node, node.inputs)
+
+    def add(
+        self,
+        type_: str,
+        suffix: str,
+        inputs: Sequence[Tensor],
+        beside: Node,
+        *,
+        like: Iterable[Tensor] | None = None,
+        after: Node | None = None,
+        forward: bool | None = None,
+        needs: int = 0,
+        **fields: Any,
+    ) -> Node:
+        """Add a node that takes its name, device and scope from ``beside``.
+
+        Unless told otherwise, it also has outputs like those of ``beside``, comes right after it, and is in its pass.
+        """
+        node = synthetic(type_, suffix, inputs, beside, beside.outputs if like is None else like, **fields)
+        for tensor in inputs:
+            needs |= self.needs[tensor]
+        self.needs.update(dict.fromkeys((node, *node.outputs), needs))
+        self._scopes[node] = self._scopes[beside]
+        if beside in self._view.forward if forward is None else forward:
+            self._forward.append(node)
+        self._after.setdefault(after or beside, []).append(node)
+        return node
+
+    def shape_of(self, tensor: Tensor, after: Node) -> Tensor:
+        """Add a node that reads the shape of ``tensor``."""
+        like, forward = [spec(after, "int32", 4, (len(tensor.shape),))], after in self._view.forward
+        return self.add("Shape", "shape", [tensor], tensor.node, like=like, after=after, forward=forward).outputs[0]
+
+    def set_inputs(self, node: Node, inputs: Iterable[Tensor]) -> None:
+        self._rerouted[node] = tuple(inputs)
+
+    def reroute(self, readers: Iterable[Node], old: Tensor, new: Tensor) -> None:
+        """Let ``readers`` read ``new`` in place of ``old``."""
+        for reader in readers:
+            self.set_inputs(reader, (new if tensor is old else tensor for tensor in self.inputs(reader)))
+
+    def finish(self, **tables: Any) -> View:
+        """Return the new view. ``tables`` are those that the pass has changed itself."""
+        view = replace(self._view, kept=self.kept, **tables)
+        if not self._after:
+            return view
+        nodes = tuple(new for node in view.nodes for new in (node, *self._after.get(node, ())))
+        graph, forward = replace(view.graph, nodes=nodes, rerouted=self._rerouted), view.forward.union(self._forward)
+        return with_buffers(replace(view, graph=graph, forward=forward, scopes=self._scopes, needs=self.needs))
+
+
+def without_unread(view: View) -> View:
+    """Return ``view`` without the nodes that no loss or target needs any more."""
+    needed = view.graph.needed()
+    return view if len(needed) == len(view.nodes) else replace(view, graph=replace(view.graph, nodes=needed))

@@ -1,0 +1,1 @@
+"""Plans for loops, whose gradients read the forward values from stacks."""

@@ -1,0 +1,1 @@
+"""The ways to lower a peak. Each is one file, behind the interface in ``move.py``."""

@@ -1,0 +1,48 @@
+"""The interface of a move: what it could take off the peak, what that costs, and how it is written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradcheckpoint.analysis.view import View
+from gradcheckpoint.ir.graph import Tensor
+from gradcheckpoint.plan.timeline import Schedule, Timeline
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What every move of one search is told."""
+
+    notable: int  # a buffer with fewer bytes is not worth a move
+    scoped: Callable[[View], Collection[Tensor]] = lambda view: ()  # the buffers that the user wants recomputed
+    nested: bool = False  # whether the least memory may cost more than one more forward pass
+    tick: Callable[[], object] = lambda: None  # is called now and then, to show progress
+
+
+class Candidate(NamedTuple):
+    """A graph in the order in which it is to run. ``timeline`` has its copies, once a move has chosen them."""
+
+    schedule: Schedule
+    timeline: Timeline | None = None
+
+
+class Move(ABC):
+    """One way to lower the peak of one schedule. A move changes nothing that it is given."""
+
+    def __init__(self, schedule: Schedule, problem: Problem) -> None:
+        self.schedule, self.problem = schedule, problem
+
+    @abstractmethod
+    def saving(self) -> int:
+        """Return the most bytes that the move could take off the peak."""
+
+    @abstractmethod
+    def cost(self) -> float:
+        """Return the time that saving all those bytes adds to a step, in the units of ``machine/costs.py``."""
+
+    @abstractmethod
+    def make(self, limit: int | None) -> Candidate | None:
+        """Write the move, and return None if it cannot be made. It need not go below a peak of ``limit`` bytes."""

@@ -1,0 +1,1 @@
+"""Read a ``tf.Graph``, with its functions and loops, into the graph of ``ir``."""

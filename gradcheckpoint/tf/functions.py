@@ -1,0 +1,110 @@
+"""The functions that conds, calls and loops run, and what a second run of each would do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.ir.graph import Hidden
+from gradcheckpoint.ops.facts import CALLS, ENTERS, INLINED, WHILES, Kind, kind_of
+from gradcheckpoint.tf import private, private_loops, walk
+
+_COMPILED = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate", "_noinline")
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function, with the ops that its results and its side effects need."""
+
+    graph: Any
+    ops: list[tf.Operation]
+    opaque: bool  # it cannot be shown as plain ops
+    stateful: bool  # a second run would draw again or repeat a side effect
+
+
+class Functions:
+    """Reads each function once."""
+
+    def __init__(self, has_gpu: bool) -> None:
+        self._has_gpu = has_gpu
+        self._bodies: dict[str, Body] = {}
+
+    def bodies(self, op: tf.Operation) -> list[Body]:
+        """Return the functions that ``op`` may call."""
+        if op.type in CALLS:
+            names = [op.get_attr("f").name]
+        elif op.type in WHILES:
+            names = [op.get_attr("body").name, op.get_attr("cond").name]
+        elif op.type.endswith("If"):
+            names = [op.get_attr("then_branch").name, op.get_attr("else_branch").name]
+        else:
+            names = [branch.name for branch in op.get_attr("branches")]
+        for name in names:
+            if name not in self._bodies:
+                self._bodies[name] = self._read_body(private.function_body(op, name))
+        return [self._bodies[name] for name in names]
+
+    def must_stay(self, op: tf.Operation) -> bool:
+        """Return whether a cond or a call would act differently as the ops of its bodies."""
+        attributes = op.node_def.attr
+        return (
+            any(name in attributes and (attributes[name].b or attributes[name].s) for name in _COMPILED)
+            or (op.type.endswith("If") and op.inputs[0].dtype != tf.bool)
+            or any(body.opaque for body in self.bodies(op))
+            or (op.type in CALLS and self._has_gpu and _has_gpu_kernel(op))
+        )
+
+    def is_stateful(self, op: tf.Operation) -> bool:
+        """Return whether a second run of ``op`` would draw again or repeat a side effect."""
+        if op.type in INLINED or op.type == "While":
+            return any(body.stateful for body in self.bodies(op))
+        return kind_of(op.type) is Kind.DRAW or walk.has_effect(op)
+
+    def has_loop(self, op: tf.Operation) -> bool:
+        """Return whether a functional loop lies in a cond or a call, at any depth."""
+        pending = [op]
+        for other in pending:
+            if other.type in INLINED:
+                pending += [inner for body in self.bodies(other) for inner in body.ops]
+        return any(other.type in WHILES for other in pending)
+
+    def hidden_in(self, op: tf.Operation) -> list[Hidden]:
+        """Return the ops inside a call, at any depth, or those that the gradient of a ``Defun`` may turn into."""
+        if op.type == "SymbolicGradient":
+            images = tuple(slot for slot, tensor in enumerate(op.inputs) if tensor.shape.rank in (None, 4))
+            return [Hidden("BiasAddGrad", (images,)), Hidden("Conv2DBackpropFilter", ((), (), images))]
+        if op.type not in CALLS:
+            return []
+        (body,) = self.bodies(op)
+        positions: dict[str, list[int]] = {}
+        for position, tensor in enumerate([*body.graph.inputs, *body.graph.outputs]):
+            positions.setdefault(_origin(tensor), []).append(position)
+        found = []
+        for inner in body.ops:
+            own = [positions.get(_origin(tensor), ()) for tensor in (*inner.inputs, *inner.outputs)]
+            itself = Hidden(inner.type, tuple((slot,) for slot in range(len(inner.inputs))))
+            for each in self.hidden_in(inner) or [itself]:
+                found.append(Hidden(each.type, tuple(tuple(p for q in edge for p in own[q]) for edge in each.edges)))
+        return list(dict.fromkeys(found))
+
+    def _read_body(self, graph: Any) -> Body:
+        ops = walk.in_order([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
+        needed = set(ops)
+        # Whether an effect that nothing waits for happens depends on how TensorFlow runs the function.
+        loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
+        opaque = loose or any(op.type in ENTERS for op in ops)
+        return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
+
+
+def _origin(tensor: tf.Tensor) -> str:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor.name
+
+
+def _has_gpu_kernel(call: tf.Operation) -> bool:
+    """On a GPU, Grappler swaps the loop of a Keras 2 LSTM or GRU for cuDNN, but only as long as it is a call."""
+    attributes = private_loops.function_attributes(call, call.get_attr("f").name)
+    return "api_implements" in attributes
