@@ -10,7 +10,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 pytest_plugins = ["pytester", "tests.dependencies", "tests.fresh_process"]
 
 # The files that take seconds, not minutes. The tests of all others are marked slow, as are those of the allocator.
-QUICK = "api atomic hooks later_updates layout measure network_config op_table options planner report"
+QUICK = """analyses api atomic hooks later_updates layout measure moves network_config op_table options passes planner
+    report"""
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -10,12 +10,15 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "gradcheckpoint"
 LAYERS = [
     "errors progress quoting sizes",
-    "graph measure options",
+    "measure ops",
+    "ir",
+    "machine tf",
+    "analysis files read",
+    "passes",
     "plan",
-    "edit microbatches report",
-    "engine files functional scopes trials",
-    "finished",
-    "api tracing",
+    "edit report",
+    "functional",
+    "front",
     "__init__",
     "hosts network",
     "cli",
@@ -42,10 +45,17 @@ def test_imports_run_one_way(part):
 
 def test_only_private_files_import_tensorflows_internals():
     using = {file for file in FILES if any(name.startswith("tensorflow.python") for name in imports(file))}
-    assert using and all(file.name.startswith("private") for file in using)
+    assert using and all(file.name.startswith("private") and file.parts[0] in ("tf", "hosts") for file in using)
 
 
-def test_the_planner_loads_without_tensorflow():
-    modules = ", ".join(f"gradcheckpoint.plan.{file.stem}" for file in FILES if file.parts[0] == "plan")
-    code = f"import sys; sys.modules['tensorflow'] = None; import {modules}"
+def test_only_the_reader_completes_nodes():
+    using = {file.parts[0] for file in FILES if "gradcheckpoint.ir.build.fill" in imports(file)}
+    assert using == {"read"}
+
+
+def test_the_stages_are_tested_without_tensorflow():
+    pure = [file for file in FILES if file.parts[0] in ("ops", "ir", "machine", "analysis", "passes", "plan")]
+    modules = ", ".join(".".join(("gradcheckpoint", *file.with_suffix("").parts)) for file in pure)
+    tests = [f"tests/test_{name}.py" for name in ("analyses", "passes", "moves")]
+    code = f"import sys; sys.modules['tensorflow'] = None; import pytest, {modules}; sys.exit(pytest.main({tests}))"
     assert subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent).returncode == 0

@@ -2,14 +2,13 @@
 
 import pytest
 import tensorflow as tf
+from by_hand import Builder
 from support import Setting, copies, feed, mean_square, session, v1
 from tensorflow.python.framework import op_def_registry, ops
 
 import gradcheckpoint
-from gradcheckpoint.analysis.keeps import find_keeps
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.edit.replay import TWINS
-from gradcheckpoint.ir.graph import Node, Tensor, View
 from gradcheckpoint.ops import facts
 from gradcheckpoint.ops.facts import KINDS, PURE, Kind, kind_of
 
@@ -20,10 +19,9 @@ DEFINITIONS = {name: definition for name in sorted(NAMES) if (definition := op_d
 
 def may_be_copied(type_):
     """Ask the planner, not the table."""
-    node = Node("op", type_, kind_of(type_), [], forward=True)
-    node.inputs, node.outputs = ([Tensor(node, 0, "float32", 4, (8, 8))] for _ in range(2))
-    find_keeps(View([node], [], [], []), [], [])
-    return node.kept is None
+    step = Builder()
+    result = step.op("op", type_, step.op("h", "Tanh", step.feed("x")))
+    return result.node not in step.view(result).kept
 
 
 def holds_state(definition):

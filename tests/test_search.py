@@ -6,56 +6,69 @@ import random
 
 import numpy as np
 import pytest
+from by_hand import CPU, Builder
 
-from gradcheckpoint.ir.graph import Node, Tensor
-from gradcheckpoint.ops.facts import Kind
-from gradcheckpoint.plan.moves.recompute import Search
+from gradcheckpoint.analysis.view import Use, View
+from gradcheckpoint.ir.graph import Graph
+from gradcheckpoint.plan.moves.move import Problem
+from gradcheckpoint.plan.moves.recompute import Recompute
 from gradcheckpoint.plan.refine import prune, shave
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 
-def op(inputs, size, cost, forward, in_place=False):
-    node = Node("op", "Op", Kind.HEAVY, list(inputs), forward=forward, cost=cost, reads=tuple(dict.fromkeys(inputs)))
-    result = Tensor(node, 0, "float32", 1, (size,), size=size)
-    result.buffers = node.makes = (result,)
-    node.outputs = [result]
-    node.reuses = tuple(tensor for tensor in node.reads if in_place and tensor.size == size)
-    return result
+class Ops:
+    """Ops with any sizes and costs, whose tables are filled in directly."""
+
+    def __init__(self):
+        self.uses, self.forward = {}, set()
+
+    def add(self, inputs, size, cost, forward, in_place=False):
+        result = Builder().op("op", "Op", *inputs, shape=(size,), dtype="uint8")
+        reads = tuple(dict.fromkeys(inputs))
+        reuses = tuple(tensor for tensor in reads if in_place and tensor.nbytes == size)
+        self.uses[result.node] = Use(reads=reads, makes=(result,), reuses=reuses, cost=cost)
+        self.forward.update([result.node] if forward else [])
+        return result
+
+    def schedule(self):
+        sizes = {use.makes[0]: use.makes[0].nbytes for use in self.uses.values()}
+        view = View(Graph([*self.uses]), CPU, frozenset(self.forward), uses=self.uses, sizes=sizes)
+        return Schedule.of(view, view.nodes)
 
 
 def random_schedule(rng, count, in_place=False):
     """A forward graph with skips, and a backward op for each of its ops that reads its inputs or its output."""
-    forward = []
+    ops, forward, backward = Ops(), [], {}
     for _ in range(count):
         inputs = forward[-1:] + [t for t in forward[:-1] if rng.random() < 1 / count]
-        forward.append(op(inputs, rng.choice([1, 2, 2, 3, 4]), rng.randint(1, 10), True, in_place))
-    backward = {}
+        forward.append(ops.add(inputs, rng.choice([1, 2, 2, 3, 4]), rng.randint(1, 10), True, in_place))
     for tensor in reversed(forward):
-        upstream = [backward[later] for later in backward if tensor in later.node.reads]
-        stashed = rng.choice([tensor.node.reads, (tensor,), (*tensor.node.reads, tensor)])
-        backward[tensor] = op([*upstream, *stashed], rng.choice([1, 2]), 0, False, in_place)
-    return Schedule.of([tensor.node for tensor in (*forward, *backward.values())], [])
+        upstream = [backward[later] for later in backward if tensor in later.node.inputs]
+        stashed = rng.choice([tensor.node.inputs, (tensor,), (*tensor.node.inputs, tensor)])
+        backward[tensor] = ops.add([*upstream, *stashed], rng.choice([1, 2]), 0, False, in_place)
+    return ops.schedule()
 
 
 def chain_schedule(count):
-    forward, backward = [], []
+    ops, forward, backward = Ops(), [], []
     for _ in range(count):
-        forward.append(op(forward[-1:], 1, 1, True))
+        forward.append(ops.add(forward[-1:], 1, 1, True))
     for tensor in reversed(forward):
-        backward.append(op([*backward[-1:], tensor], 1, 0, False))
-    return Schedule.of([tensor.node for tensor in (*forward, *backward)], [])
+        backward.append(ops.add([*backward[-1:], tensor], 1, 0, False))
+    return ops.schedule()
 
 
 def search(schedule):
-    return Search(schedule, {}, 1, lambda: None)
+    return Recompute(schedule, Problem(notable=1))
 
 
 def least_cost(schedule, limit):
     """The oracle: a shortest path over sets of live tensors, with any forward op repeated at any time."""
-    order = schedule.order
-    bit = {node.makes[0]: 1 << index for index, node in enumerate(order)}
-    wants = [sum(bit[tensor] for tensor in node.reads) for node in order]
-    sizes = [node.makes[0].size for node in order]
+    order = [schedule.view.uses[node] for node in schedule.order]
+    forward = [node in schedule.view.forward for node in schedule.order]
+    bit = {use.makes[0]: 1 << index for index, use in enumerate(order)}
+    wants = [sum(bit[tensor] for tensor in use.reads) for use in order]
+    sizes = [use.makes[0].nbytes for use in order]
     heap, seen = [(0, 0, 0, 0)], set()
     while heap:
         cost, negative_done, live, used = heapq.heappop(heap)
@@ -68,7 +81,7 @@ def least_cost(schedule, limit):
         for index in range(done + 1):
             if live >> index & 1:
                 heapq.heappush(heap, (cost, -done, live ^ 1 << index, used - sizes[index]))
-            elif not wants[index] & ~live and used + sizes[index] <= limit and (index == done or order[index].forward):
+            elif not wants[index] & ~live and used + sizes[index] <= limit and (index == done or forward[index]):
                 extra, advanced = (0, done + 1) if index == done else (order[index].cost, done)
                 heapq.heappush(heap, (cost + extra, -advanced, live | 1 << index, used + sizes[index]))
     return None
@@ -97,7 +110,7 @@ def test_extra_compute_is_near_the_oracles():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_moves_keep_the_memory_exact(seed):
+def test_changes_keep_the_memory_exact(seed):
     rng = random.Random(seed)
     plan = Timeline(random_schedule(rng, 30, in_place=True))
     plain = plan.peak
@@ -107,10 +120,10 @@ def test_moves_keep_the_memory_exact(seed):
         prune(plan, limit, {})
         assert plan.peak <= limit
         alive = [run for run in plan.runs if run.alive]
-        assert plan.cost == sum(run.node.cost for run in alive if run.is_copy)
+        assert plan.cost == sum(run.use.cost for run in alive if run.is_copy)
         for run in alive:
             assert all(value.run.alive and value.run.time < run.time for value in run.reads)
-            expected = sum(value.buffer.size for value in plan.alive_at(run.time)) + run.overhead()
+            expected = sum(value.size for value in plan.alive_at(run.time)) + run.overhead()
             assert plan.memory[0, plan.slot(run.time)] == expected
 
 

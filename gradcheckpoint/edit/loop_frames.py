@@ -14,8 +14,7 @@ from gradcheckpoint.ir.loops import Loop
 from gradcheckpoint.ops.facts import ENTERS, EXITS, NEXT_ITERATIONS, SWITCHES
 from gradcheckpoint.plan.loops.planner import LoopPlan
 from gradcheckpoint.plan.loops.restack import Restack
-from gradcheckpoint.read import anatomy
-from gradcheckpoint.tf import private, private_loops, walk
+from gradcheckpoint.tf import anatomy, private, private_loops, walk
 
 
 def edit_frames(outermost: LoopPlan, journal: LoopJournal) -> None:

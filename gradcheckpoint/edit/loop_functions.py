@@ -17,8 +17,7 @@ from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.loops import Loop, Stack, unwrapped
 from gradcheckpoint.plan.loops.planner import LoopPlan
 from gradcheckpoint.plan.loops.restack import Restack
-from gradcheckpoint.read import anatomy
-from gradcheckpoint.tf import private, private_loops, walk
+from gradcheckpoint.tf import anatomy, private, private_loops, walk
 
 OpOf = Callable[[Node], tf.Operation]
 

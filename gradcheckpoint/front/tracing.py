@@ -16,7 +16,8 @@ import tensorflow as tf
 from gradcheckpoint.errors import CheckpointWarning, ConfigError
 from gradcheckpoint.front import finished
 from gradcheckpoint.front.options import Options, parse_options
-from gradcheckpoint.read.shapes import ASSUMED_SIZE, Guess
+from gradcheckpoint.ir.graph import ASSUMED_SIZE
+from gradcheckpoint.read.shapes import Guess
 from gradcheckpoint.report import Report
 from gradcheckpoint.tf import hooks, names, private, private_trace
 from gradcheckpoint.tf.private_tape import hide_from_autograph

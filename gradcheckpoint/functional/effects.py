@@ -2,51 +2,25 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from gradcheckpoint.functional.call import Call
+from gradcheckpoint.ops.facts import REPEATABLE, is_draw
 from gradcheckpoint.tf import private_tape
-
-# Stateful in name, but safe to run again.
-_REPEATABLE = re.compile(
-    "|".join(
-        [
-            # On variables, whose values the second call is given back.
-            r"\w*VariableOp|VarHandleOp|VarIsInitializedOp|VariableShape|VariableV2|DisableCopyOnRead",
-            r"Resource(Gather|Scatter|StridedSlice|Apply|SparseApply)\w*",
-            r"Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial)\w*",
-            # Reads, copies and checks.
-            r"LookupTable(Find|Size)(V2)?|DeepCopy|Assert|CheckNumerics(V2)?",
-            # State that lives for one call.
-            r"TensorArray\w*|Stack(Push|Pop|Close)?V2|(Destroy)?TemporaryVariable",
-            # Every replica repeats these, in the same order.
-            r"Collective\w*|NcclAllReduce",
-            # Judged by their bodies.
-            r"If|Case|While|StatefulPartitionedCall",
-        ]
-    )
-)
-_RANDOM = re.compile(r"Random\w*|\w*TruncatedNormal|Multinomial|\w*CandidateSampler")
 
 
 def is_repeatable(op_type: str, dropout: float | None = None) -> bool:
     """``dropout`` is the op's attribute of that name. The only state of cuDNN's recurrent ops is that of dropout."""
     if op_type.startswith("CudnnRNN"):
         return not dropout
-    return not private_tape.is_stateful(op_type) or _REPEATABLE.fullmatch(op_type) is not None
+    return not private_tape.is_stateful(op_type) or REPEATABLE.fullmatch(op_type) is not None
 
 
 def dropout_of(node: Any) -> float:
     return node.attr["dropout"].f if "dropout" in node.attr else 0.0
-
-
-def is_draw(op_type: str) -> bool:
-    """Whether ops of this type make random numbers, from a seed or not."""
-    return _RANDOM.fullmatch(op_type.removeprefix("Stateless").removesuffix("V2")) is not None
 
 
 def called_functions(node: Any) -> Iterator[str]:

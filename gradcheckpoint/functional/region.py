@@ -13,11 +13,9 @@ from gradcheckpoint.functional.draws import Draws
 from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.trace import Trace, aliases
 from gradcheckpoint.ops import rules
-from gradcheckpoint.ops.facts import CALLERS, PURE, Kind, kind_of
+from gradcheckpoint.ops.facts import CALLERS, PURE, PURE_BUT_UNSIZED, Kind, is_draw, kind_of
 from gradcheckpoint.tf import pins, private_backward, private_tape
 
-# The engine does not know the sizes of these, but they are as safe to repeat as any op in its table.
-_ALSO_PURE = ("TensorList", "EmptyTensorList", "Optional", "CudnnRNN")
 USES_A_TABLE = "it uses a table or another resource whose contents may change"
 
 
@@ -126,7 +124,7 @@ def _kind(op: tf.Operation) -> Kind:
     # Which input of a Merge is alive is settled in the forward pass.
     if op.type == "Merge" or any(tensor.dtype == tf.resource for tensor in op.inputs):
         return Kind.UNKNOWN
-    if op.type.startswith(_ALSO_PURE) and effects.is_repeatable(op.type, effects.dropout_of(op.node_def)):
+    if op.type.startswith(PURE_BUT_UNSIZED) and effects.is_repeatable(op.type, effects.dropout_of(op.node_def)):
         return Kind.LIGHT
     return kind_of(op.type)
 
@@ -135,7 +133,7 @@ def _hold_back_draws(region: Region) -> None:
     """A draw needs only its seed, so the masks of every layer would be drawn, and held, ahead of the forward pass."""
     trace = region.trace
     needed = trace.ancestors(region.results, control=True)
-    held = [op for op in needed if effects.is_draw(op.type) and trace.is_unconditional(op)]
+    held = [op for op in needed if is_draw(op.type) and trace.is_unconditional(op)]
     held += [region.seed.op] if region.seed.consumers() else []
     if held:
         read = {id(alias) for tensor in trace.inputs(needed) for alias in aliases(tensor)}

@@ -24,7 +24,7 @@ from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import USES_A_TABLE
 from gradcheckpoint.functional.trace import Trace, aliases
-from gradcheckpoint.ops.facts import WHILES
+from gradcheckpoint.ops.facts import WHILES, is_draw
 from gradcheckpoint.tf import marks, pins, private, private_backward, private_tape, walk
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
@@ -67,7 +67,7 @@ def _why_not_again(first: FirstCall) -> str | None:
             return f"{marks.describe(op)} reads a table, which may change"
         stateful = effects.unrepeatable(op)
         is_seed = any(op is seed.op for seeds in region.draw_seeds.values() for seed in seeds)
-        if stateful is not None and effects.is_draw(stateful) and not is_seed:
+        if stateful is not None and is_draw(stateful) and not is_seed:
             return f"{marks.describe(op)} would draw other numbers"
     is_compiled = region.is_compiled or private_tape.compiles_with_xla(tf.compat.v1.get_default_graph())
     read = {id(tensor) for tensor in trace.inputs(trace.ancestors(region.results))}
@@ -182,7 +182,7 @@ class _SecondCall:
         needed = set(trace.ancestors(results, control=True))
         for op in trace.ops:
             # A session runs only what the results need. A function runs its side effects anyway.
-            if op in needed or (trace.graph.building_function and not effects.is_draw(op.type)):
+            if op in needed or (trace.graph.building_function and not is_draw(op.type)):
                 stateful = effects.unrepeatable(op)
                 if stateful is not None:
                     raise effects.refusal(call, stateful, f"in {marks.describe(op)}")

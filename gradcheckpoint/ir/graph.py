@@ -14,6 +14,8 @@ from typing import Any
 
 from gradcheckpoint.ops.facts import Kind
 
+ASSUMED_SIZE = 32  # of a dimension, or of the iterations of a loop, that nothing tells
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:

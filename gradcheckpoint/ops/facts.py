@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum
 
 
@@ -123,6 +124,29 @@ OVERWRITES = frozenset(
     {"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "LogSoftmax", "MaxPoolGrad", "Softmax"}
 )
 
+# A wrapped function copies the ops whose types start so. The planner does not, as it cannot tell their sizes.
+PURE_BUT_UNSIZED = ("TensorList", "EmptyTensorList", "Optional", "CudnnRNN")
+# These are marked as stateful, but a wrapped function that is called a second time may run them again.
+REPEATABLE = re.compile(
+    "|".join(
+        [
+            # On variables, whose values the second call is given back.
+            r"\w*VariableOp|VarHandleOp|VarIsInitializedOp|VariableShape|VariableV2|DisableCopyOnRead",
+            r"Resource(Gather|Scatter|StridedSlice|Apply|SparseApply)\w*",
+            r"Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial)\w*",
+            # Reads, copies and checks.
+            r"LookupTable(Find|Size)(V2)?|DeepCopy|Assert|CheckNumerics(V2)?",
+            # State that lives for one call.
+            r"TensorArray\w*|Stack(Push|Pop|Close)?V2|(Destroy)?TemporaryVariable",
+            # Every replica repeats these, in the same order.
+            r"Collective\w*|NcclAllReduce",
+            # Judged by their bodies.
+            r"If|Case|While|StatefulPartitionedCall",
+        ]
+    )
+)
+_RANDOM = re.compile(r"Random\w*|\w*TruncatedNormal|Multinomial|\w*CandidateSampler")
+
 
 def add_row(type_: str, kind: Kind, weights: tuple[int, ...] = ()) -> None:
     """Class an op that a host brings along. ``weights`` is its entry in ``RECURRENT``, if it has one."""
@@ -134,3 +158,8 @@ def add_row(type_: str, kind: Kind, weights: tuple[int, ...] = ()) -> None:
 def kind_of(type_: str) -> Kind:
     """Return the kind of an op type."""
     return KINDS.get(type_, Kind.UNKNOWN)
+
+
+def is_draw(op_type: str) -> bool:
+    """Return whether ops of this type make random numbers, from a seed or not."""
+    return _RANDOM.fullmatch(op_type.removeprefix("Stateless").removesuffix("V2")) is not None

@@ -28,6 +28,10 @@ class Step:
     run: Run | None = None
     slack: int = 0  # how far memory is below the device's peak meanwhile
 
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}/copy" if self.is_copy else self.node.name
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -36,6 +40,14 @@ class Plan:
     view: View
     steps: list[Step]
     outside_guards: dict[Any, list[Step]] = field(default_factory=dict)
+
+    def dump(self) -> str:
+        """Return one line for each step, with ``^`` before the steps that it waits for."""
+        lines = []
+        for step in self.steps:
+            inputs = [*(other.name for other in step.sources), *(f"^{o.name}" for o in (*step.gates, *step.guards))]
+            lines.append(f"{step.name} = {step.node.type}({', '.join(inputs)})")
+        return "\n".join(lines)
 
 
 def spell_out(timeline: Timeline) -> Plan:

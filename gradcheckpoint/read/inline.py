@@ -17,7 +17,7 @@ from gradcheckpoint.ir.graph import Branch, Node, Tensor
 from gradcheckpoint.ir.loops import unwrapped
 from gradcheckpoint.machine.model import Machine
 from gradcheckpoint.ops.facts import CALLS, WHILES, kind_of
-from gradcheckpoint.tf import marks, private_tape
+from gradcheckpoint.tf import marks, private_tape, walk
 from gradcheckpoint.tf.functions import Body, Functions
 
 
@@ -112,7 +112,7 @@ class Inliner:
                     made[op] = [content], content.node
                     continue
             inputs = [value(tensor) for tensor in op.inputs]
-            controls = [value(c.outputs[0]).node if c in given else made[c][1] for c in op.control_inputs]
+            controls = [value(c.outputs[0]).node if c in given else made[c][1] for c in walk.controls(op)]
             # A control edge from a Switch does not tell the branches apart, so the pivot is added too.
             if not inputs or (not place.outer and any(tensor.op in given for tensor in op.inputs)):
                 controls += start

@@ -13,17 +13,17 @@ import tensorflow as tf
 from gradcheckpoint.errors import CycleError
 from gradcheckpoint.ir import cycles
 from gradcheckpoint.ir.build import fill
-from gradcheckpoint.ir.graph import Graph, Node, Tensor
+from gradcheckpoint.ir.graph import ASSUMED_SIZE, Graph, Node, Tensor
 from gradcheckpoint.ir.loops import CARRIED, INVARIANT, Held, Iteration, Loop, Slot, all_loops, qualified
 from gradcheckpoint.ir.sharing import references
 from gradcheckpoint.machine.model import Machine
 from gradcheckpoint.ops.facts import CALLS, EXITS, INLINED, WHILES, Kind, kind_of
-from gradcheckpoint.read import anatomy, stacks
+from gradcheckpoint.read import stacks
 from gradcheckpoint.read.fed_items import show_as_slices
 from gradcheckpoint.read.inline import Inliner
-from gradcheckpoint.read.shapes import ASSUMED_SIZE, Sizer
+from gradcheckpoint.read.shapes import Sizer
 from gradcheckpoint.read.trips import count_trips
-from gradcheckpoint.tf import marks, pins, private, walk
+from gradcheckpoint.tf import anatomy, marks, pins, private, walk
 
 
 class InsideLoopError(Exception):
@@ -146,7 +146,7 @@ class _Reader:
             if unit in plumbing:
                 return [] if plumbing[unit].op in self.by_op else [frames.get(plumbing[unit].op, plumbing[unit].op)]
             inside = members.get(unit, [unit])
-            earlier = [other for op in inside for other in (*(t.op for t in op.inputs), *op.control_inputs)]
+            earlier = [other for op in inside for other in (*(t.op for t in op.inputs), *walk.controls(op))]
             earlier = [other for other in earlier if other not in self.by_op and other not in late.get(unit, ())]
             return [frames.get(other, other) for other in earlier if frames.get(other, other) != unit]
 
@@ -169,7 +169,7 @@ class _Reader:
             if unit in plumbing:
                 node = Node(unit.name, "Identity", Kind.ALIAS, (self.tensor(plumbing[unit]),), op=unit, placed=True)
             else:
-                inputs, controls = tuple(map(self.tensor, unit.inputs)), [self.by_op[op] for op in unit.control_inputs]
+                inputs, controls = tuple(map(self.tensor, unit.inputs)), [self.by_op[op] for op in walk.controls(unit)]
                 node = Node(unit.name, unit.type, kind_of(unit.type), inputs, tuple(controls), op=unit, placed=True)
             if node.kind is not Kind.CONSTANT:
                 fill(node, mark=marks.read(unit, marks.SCOPE))
@@ -260,7 +260,7 @@ class _Reader:
             "Loop",
             Kind.LOOP,
             inputs=tuple(self.tensor(op.inputs[slot]) for op, slot in ports),
-            controls=tuple(by_op[other] for op in members for other in op.control_inputs if other in by_op),
+            controls=tuple(by_op[other] for op in members for other in walk.controls(op) if other in by_op),
             device=self._device(members[-1]),
             op=members[0],
             placed=True,

@@ -14,13 +14,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradcheckpoint.ir.build import fill
-from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.graph import ASSUMED_SIZE, Node, Tensor
 from gradcheckpoint.ir.loops import unwrapped
 from gradcheckpoint.ops.facts import PURE, SWITCHES, Kind
 from gradcheckpoint.read.arrays import Arrays
 from gradcheckpoint.tf import private, private_files, private_loops
 
-ASSUMED_SIZE = 32
 _LONGEST_VALUE = 64
 _MOST_UNKNOWN = 8
 _MOST_ANSWERS = 20_000

@@ -8,8 +8,8 @@ from typing import Any
 from gradcheckpoint.ir.build import fill
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.loops import Held, Loop, Slot, Stack, held_by, unwrapped, with_more
-from gradcheckpoint.read import anatomy
 from gradcheckpoint.read.arrays import READS, WRITES, Array, Arrays
+from gradcheckpoint.tf import anatomy
 
 
 class Linker:

@@ -8,10 +8,9 @@ from functools import partial
 from gradcheckpoint.analysis.scoped import scope_label
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.errors import BudgetError
-from gradcheckpoint.ir.graph import Tensor
+from gradcheckpoint.ir.graph import ASSUMED_SIZE, Tensor
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.timeline import Timeline
-from gradcheckpoint.read.shapes import ASSUMED_SIZE
 from gradcheckpoint.report.data import Entry, Report
 from gradcheckpoint.report.profile import build_profile, is_held
 from gradcheckpoint.report.reasons import in_words

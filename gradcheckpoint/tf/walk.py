@@ -13,6 +13,12 @@ from gradcheckpoint.tf import marks, private
 _HARMLESS = frozenset({Kind.DRAW, Kind.VARIABLE, Kind.READ, Kind.LOOKUP, Kind.SCRATCH})
 
 
+def controls(op: tf.Operation) -> list[tf.Operation]:
+    """Return the control inputs of ``op``, oldest first. TensorFlow's own order differs between runs."""
+    found = op.control_inputs
+    return sorted(found, key=private.creation_index) if len(found) > 1 else found
+
+
 def ancestors(roots: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
     """Return ``roots`` and all that they need, each with its direct predecessors."""
     found: dict[tf.Operation, list[tf.Operation]] = {}
@@ -21,7 +27,7 @@ def ancestors(roots: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Opera
         op = stack.pop()
         if op not in found:
             found[op] = earlier = [tensor.op for tensor in op.inputs]
-            earlier += op.control_inputs
+            earlier += controls(op)
             stack += earlier
     return found
 

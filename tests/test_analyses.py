@@ -1,0 +1,231 @@
+"""The graph and each analysis, on graphs that are built by hand. Nothing here needs TensorFlow."""
+
+import dataclasses
+import re
+
+import pytest
+from by_hand import CPU, MIB, Builder, Op, chain, loop_step, named, names, run_stage
+
+from gradcheckpoint.analysis.buffers import notable_size
+from gradcheckpoint.analysis.calls import with_calls
+from gradcheckpoint.analysis.keeps import keep_loose_draws
+from gradcheckpoint.analysis.loop_inputs import keep_loop_inputs
+from gradcheckpoint.analysis.loop_variables import watched_inputs
+from gradcheckpoint.analysis.regrouping import regroupable, regrouped_products
+from gradcheckpoint.analysis.scoped import all_but_kept, find_scoped
+from gradcheckpoint.analysis.variables import Surroundings, with_watches
+from gradcheckpoint.errors import CheckpointError
+from gradcheckpoint.ir.graph import Graph
+from gradcheckpoint.ir.lint import lint
+from gradcheckpoint.machine.allocator import Allocations
+from gradcheckpoint.machine.model import GPU
+from gradcheckpoint.ops.reasons import Reason, Why
+from gradcheckpoint.report.reasons import in_words
+
+
+def test_nothing_in_a_graph_can_be_assigned():
+    view = chain(1)
+    for part, name in (
+        (view, "kept"),
+        (view.graph, "nodes"),
+        (view.nodes[0], "inputs"),
+        (view.graph.losses[0], "shape"),
+    ):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(part, name, ())
+
+
+def test_the_lint_names_the_node_at_fault():
+    step = Builder()
+    x, mask = step.feed("x"), step.feed("mask", dtype="bool")
+    h = step.op("h", "Tanh", x)
+    faults = {
+        "h .Tanh. needs x, which does not come before it": Graph([h.node, x.node]),
+        "x .Placeholder. stands in the graph twice": Graph([x.node, x.node]),
+        "h .Tanh. is a loss or a target, but is not": Graph([x.node], losses=[h]),
+        "h .Tanh. reads the bool mask:0 in place of": Graph(step.nodes, rerouted={h.node: [mask]}),
+        "h .Tanh. has 0 inputs": Graph(step.nodes, rerouted={h.node: []}),
+    }
+    lint(step.graph(h))
+    for message, graph in faults.items():
+        with pytest.raises(CheckpointError, match=message):
+            lint(graph)
+
+
+def test_the_forward_pass_is_what_the_loss_needs_and_its_side_work():
+    step = Builder()
+    h = step.op("h", "Tanh", step.feed("x"))
+    mean = step.op("mean", "Mean", h, shape=(512,))
+    update = step.op("update", "AssignVariableOp", step.op("average", "VarHandleOp"), mean, effect=True, shape=())
+    loss, gradient = step.loss(h), h
+    for number in range(5):
+        gradient = step.op(f"d{number}", "TanhGrad", h, gradient)
+    assert set(names(step.view(loss, gradient, update).forward)) == {"x", "h", "loss", "mean", "average", "update"}
+
+
+def test_needs_tell_feeds_from_branches():
+    step = Builder()
+    x, flag = step.feed("x"), step.feed("flag", dtype="bool", shape=())
+    if_false, if_true = step.op("switch", "Switch", x, flag, outputs=2).node.outputs
+    merged = step.op("merge", "Merge", if_false, step.op("taken", "Tanh", if_true))
+    view = step.view(step.loss(merged))
+    needs = view.needs
+    assert needs[x] and needs[flag] and not needs[x] & needs[flag]
+    assert needs[named(view, "taken")] & view.conditions == needs[if_true] & ~needs[if_false] != 0
+    assert needs[merged] == needs[x] | needs[flag]
+
+
+def test_buffers_are_told_from_aliases_constants_and_trifles():
+    step = Builder()
+    h = step.op("h", "Tanh", step.feed("x"))
+    flat = step.op("flat", "Reshape", h, shape=(2**18,))
+    folded = step.op("folded", "Exp", step.op("table", "Const"))
+    too_large = step.op("too_large", "Tile", folded, shape=(16, 512, 512))
+    total = step.op("total", "AddV2", flat, folded)
+    view = step.view(loss := step.loss(total, too_large))
+    assert view.sizes == {h: MIB, too_large: 16 * MIB, total: MIB}
+    assert (view.behind[flat], view.behind[folded], view.behind[loss]) == ((h,), (), ())
+    assert view.uses[total.node].reads == view.uses[total.node].reuses == (h,)
+    assert notable_size(view) == MIB
+
+
+def test_only_the_heavier_side_of_a_cond_counts():
+    step = Builder()
+    switch = step.op("switch", "Switch", step.feed("x"), step.feed("flag", dtype="bool", shape=()), outputs=2)
+    light = step.op("light", "Tanh", switch)
+    heavy = step.op("heavy", "Sin", step.op("first", "Sin", switch.node.outputs[1]))
+    sizes = step.view(step.loss(step.op("merge", "Merge", light, heavy))).sizes
+    assert (sizes[light], sizes[heavy]) == (0, MIB)
+
+
+@pytest.mark.parametrize(
+    ("machine", "has_scratch"), [(CPU, False), (dataclasses.replace(CPU, has_onednn=False), True), (GPU, False)]
+)
+def test_a_workspace_depends_on_the_machine_alone(machine, has_scratch):
+    step = Builder(machine.device)
+    image, kernel = step.feed("image", shape=(8, 32, 32, 16)), step.feed("kernel", shape=(3, 3, 16, 16))
+    sizes = step.op("sizes", "Const", shape=(4,), dtype="int32")
+    gradient = step.op("gradient", "Conv2DBackpropInput", sizes, kernel, image, shape=image.shape)
+    assert bool(step.view(step.loss(image), gradient, machine=machine).uses[gradient.node].scratch) == has_scratch
+
+
+@pytest.mark.parametrize("largest", [1, 3 * MIB, 50 * MIB])
+def test_the_least_budget_for_a_peak_is_accepted(largest):
+    allocations = Allocations(largest, 0)
+    assert allocations.limit(allocations.least_budget(100 * MIB)) >= 100 * MIB
+    assert allocations.limit(allocations.least_budget(100 * MIB) - 3) < 100 * MIB
+
+
+@pytest.mark.parametrize(
+    ("type_", "device", "reason"),
+    [
+        ("Sin", "CPU:0", None),
+        ("Floor", "CPU:0", Reason.CHOICE),
+        ("TopKV2", "CPU:0", Reason.CHOICE),
+        ("RandomShuffle", "CPU:0", Reason.DRAWN),
+        ("MyOp", "CPU:0", Reason.UNLISTED),
+        ("TensorScatterUpdate", "CPU:0", None),
+        ("TensorScatterUpdate", "GPU:0", Reason.UNORDERED),
+    ],
+)
+def test_one_rule_keeps_an_op_in_a_graph_and_in_a_call(type_, device, reason):
+    step = Builder(device)
+    h = step.op("h", "MatMul", step.feed("x"))
+    part, call = step.op("part", type_, h), step.op("call", "PartitionedCall", h)
+    view = step.view(step.loss(part, call))
+    assert (view.why_kept(part) or Why(None)).reason is reason
+    body = run_stage(with_calls, view, {call.node: [part.node]})
+    assert body.why_kept(call) == (reason and Why(Reason.IN_CALL, ("call", "part"), view.why_kept(part)))
+    assert (call.node in body.pure_calls) == (reason is None)
+
+
+def test_a_draw_is_kept_up_to_its_mask_and_a_seeded_one_is_not():
+    step = Builder()
+    drawn = step.op("mask", "Less", step.op("draw", "RandomUniform"), step.scalar("rate", 0.1), dtype="bool")
+    seeded = step.op("seeded_mask", "Less", step.op("noise", "StatelessRandomUniform"), dtype="bool")
+    scale = step.op("scale", "Cast", drawn)
+    view = step.view(step.loss(scale, seeded))
+    assert [view.why_kept(tensor) for tensor in (drawn, scale, seeded)] == [Why(Reason.DRAWN), None, None]
+    loose = keep_loose_draws(view, lambda node: node.name == "noise")
+    assert loose.keys() - view.kept.keys() == {named(view, "noise")}
+
+
+def test_asking_for_an_alias_keeps_its_buffer():
+    step = Builder()
+    h = step.op("h", "Tanh", step.feed("x"))
+    alias = step.op("alias", "Identity", h)
+    view = step.view(step.loss(alias), asked=[alias])
+    assert view.why_kept(h) == Why(Reason.ASKED)
+    assert not all_but_kept(view).recomputed
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_every_reason_has_words(reason):
+    assert "{" not in in_words(Why(reason, ("first", "second"), Why(Reason.DRAWN)))
+
+
+def test_what_one_scope_reads_from_another_is_a_checkpoint():
+    step = Builder()
+    h = step.feed("x")
+    for name in ("block_0/a", "block_0/b", "block_1/a", "block_1/skipped", "head"):
+        h = step.op(name, "Tanh", h, mark="" if "skipped" in name else None)
+    scoped = find_scoped(step.view(step.loss(h), patterns=[re.compile(r"block_\d")]))
+    assert names(scoped.recomputed) == ["block_0/a", "block_1/a"]
+    assert names(scoped.checkpoints) == ["block_0/b"]
+
+
+@pytest.mark.parametrize(("factor", "is_regrouped"), [("Const", True), ("Placeholder", False)])
+def test_a_product_with_a_constant_is_regrouped(factor, is_regrouped):
+    step = Builder()
+    y = step.op("y", "Tanh", step.feed("x"))
+    loss, inner = step.loss(y), step.op("inner", "Mul", step.op("gradient", "Sin", y), y)
+    view = step.view(loss, step.op("outer", "Mul", inner, step.op("factor", factor, shape=())))
+    assert [names(found) for found in regrouped_products(view)] == [["inner", "outer", "factor"]] * is_regrouped
+    assert names(regroupable(view)) == ["inner"] * is_regrouped
+
+
+@pytest.mark.parametrize("update", ["after the gradient", "after the loss", None])
+def test_a_reader_of_a_reference_variable_is_copied_only_before_its_update(update):
+    step = Builder()
+    w = step.op("w", "VariableV2")
+    h = step.op("h", "MatMul", step.feed("x"), step.op("read", "Identity", w))
+    loss, gradient = step.loss(h), step.op("gradient", "Sin", h)
+    writers = [Op("assign", "Assign", [w, gradient if "gradient" in update else loss])] if update else []
+    view, unpaired = with_watches(step.view(loss, gradient), Surroundings(lambda op: writers, set))
+    assert view.watches == {h.node: (w.node,)}
+    assert view.waiters[w.node] == (writers if update == "after the gradient" else [])
+    assert view.why_kept(h) == (Why(Reason.UPDATED_IN_STEP, ("w", "assign")) if update == "after the loss" else None)
+    assert unpaired == ([] if update else [w.node])
+
+
+def test_a_loop_holds_its_stacks_and_one_iteration():
+    step, loss, gradient = loop_step(trips=8)
+    view = step.view(loss, gradient)
+    assert {t.name: size for t, size in view.loops.nbytes.items()} == {
+        **dict.fromkeys(("h:0", "product:0", "active:0"), 8 * MIB),
+        "working": MIB,
+    }
+    assert view.uses[named(view, "forward")].cost > 8 * 2 * 512**3
+
+
+@pytest.mark.parametrize("is_ordered", [True, False])
+def test_a_backward_loop_reads_a_reference_variable_only_if_the_update_follows_it(is_ordered):
+    step, loss, gradient = loop_step(weight="VariableV2")
+    update = Op("assign", "Assign", [gradient])
+    around = Surroundings(lambda op: [update], lambda ops: {update} if is_ordered else set())
+    ((tensor, why),) = watched_inputs(step.view(loss, gradient), around)[gradient.node.loop].items()
+    assert (tensor.name, why) == ("inner_w:0", None if is_ordered else Why(Reason.UPDATE_UNORDERED, ("w",)))
+
+
+def test_an_input_whose_maximum_a_loop_takes_is_kept():
+    step, loss, gradient = loop_step()
+    view = step.view(loss, gradient)
+    assert keep_loop_inputs(view) == view.kept
+    loop = named(view, "forward").loop
+    body = Builder()
+    body.nodes = list(loop.body.nodes)
+    body.op("largest", "Max", loop.slots[1].inside, shape=())
+    bodies = {**view.bodies, loop: body.view(loop.slots[0].following)}
+    assert (
+        keep_loop_inputs(dataclasses.replace(view, bodies=bodies))[loop.slots[1].start].reason is Reason.TAKES_EXTREME
+    )

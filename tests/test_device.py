@@ -1,0 +1,97 @@
+"""``device=``: a plan for a GPU is the same on any machine, and the option works wherever ``memory=`` does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import Model, Setting, check, feed, mean_square, v1
+
+import gradcheckpoint
+from gradcheckpoint import Report, network
+from gradcheckpoint.cli import main
+
+PLANNED = Setting(memory="auto")
+
+
+def convolutions(setting):
+    """The first layer is placed on the CPU, where its gradient takes a workspace unless oneDNN is on."""
+    h, values = feed(4, 32, 32, 8)
+    kernels = [setting.variable(3, 3, 8, 8) for _ in range(12)]
+    for number, kernel in enumerate(kernels):
+        with tf.device(None if number else "CPU:0"):
+            h = tf.tanh(tf.nn.conv2d(h, kernel, 1, "SAME"))
+    return Model(mean_square(h), kernels, [values])
+
+
+def report_for(device):
+    with PLANNED.graph():
+        model = convolutions(PLANNED)
+        gradients = v1.gradients(model.loss, model.variables, colocate_gradients_with_ops=True)
+        return gradcheckpoint.analyze(model.loss, gradients, memory="auto", device=device)
+
+
+def test_a_plan_for_a_gpu_is_the_same_with_onednn_on_and_off():
+    code = "import json, test_device; print(json.dumps([test_device.report_for(d).to_json() for d in ('cpu', 'gpu')]))"
+    reports = []
+    for onednn in "01":
+        folders = os.pathsep.join(map(str, (Path(__file__).parent, Path(__file__).parents[1])))
+        environment = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": onednn, "PYTHONPATH": folders}
+        printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+        reports.append([*map(Report.from_json, json.loads(printed))])
+    (cpu_without, gpu_without), (cpu_with, gpu_with) = reports
+    assert gpu_without == gpu_with
+    assert gpu_with.recomputed and gpu_with.peaks_by_device.keys() == {"CPU:0", "GPU:0"}
+    assert cpu_without.peak_before > 2 * cpu_with.peak_before
+
+
+def test_a_plan_for_a_gpu_gives_the_plain_gradients_here():
+    check(convolutions, PLANNED, device="gpu")
+
+
+def test_the_default_is_this_machines_device():
+    assert report_for(None) == report_for("gpu" if tf.config.list_physical_devices("GPU") else " CPU ")
+
+
+@pytest.mark.parametrize("device", ["tpu", "GPU:0", "", 0, True, ["gpu"]])
+def test_another_device_is_refused(device):
+    with pytest.raises(gradcheckpoint.ConfigError, match='device must be "cpu" or "gpu"; got'):
+        gradcheckpoint.rewrite("loss", "train", device=device)
+
+
+def test_function_and_installed_take_a_device():
+    kernel = tf.Variable(np.eye(16, dtype=np.float32))
+
+    def step(x):
+        return tf.gradients(mean_square(tf.tanh(tf.tanh(x @ kernel) @ kernel)), kernel)
+
+    compiled = gradcheckpoint.function(step, memory="auto", device="gpu")
+    compiled(tf.ones([64, 16]))
+    with gradcheckpoint.installed(memory="auto", device="gpu") as reports:
+        tf.function(step)(tf.ones([64, 16]))
+    assert compiled.report.peaks_by_device.keys() == reports[0].peaks_by_device.keys() == {"GPU:0"}
+
+
+CONFIG = {
+    "extern_data": {"data": {"dim": 8}, "classes": {"dim": 4, "sparse": True}},
+    "network": {"output": {"class": "softmax", "from": "data", "loss": "ce"}},
+    "gradient_checkpoint": True,
+    "gradient_checkpoint_device": "gpu",
+}
+
+
+def test_a_config_names_a_device():
+    assert network.build(CONFIG).options == {"memory": "auto", "device": "gpu"}
+    with pytest.raises(gradcheckpoint.ConfigError, match=r'gradient_checkpoint_device.* must be "cpu" or "gpu"'):
+        network.load({**CONFIG, "gradient_checkpoint_device": "cuda"})
+
+
+@pytest.mark.parametrize(("flags", "device"), [([], "GPU:0"), (["--device", "cpu"], "CPU:0")])
+def test_the_flag_goes_before_the_config(flags, device, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    assert main(["inspect", str(tmp_path / "config.json"), "--json", str(tmp_path / "report.json"), *flags]) == 0
+    assert Report.from_json((tmp_path / "report.json").read_bytes()).peaks_by_device.keys() == {device}

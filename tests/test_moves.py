@@ -1,0 +1,140 @@
+"""Each move, the search over them, and the gates, on graphs that are built by hand. Nothing here needs TensorFlow."""
+
+from pathlib import Path
+
+import pytest
+from by_hand import MIB, Builder, chain, contents, inputs_of, loop_step, names, run_stage
+
+from gradcheckpoint.ir.dump import dump
+from gradcheckpoint.ops.reasons import Reason, Why
+from gradcheckpoint.passes.fences import fence_products
+from gradcheckpoint.plan import search
+from gradcheckpoint.plan.gates import gated_plan
+from gradcheckpoint.plan.loops.planner import LoopPlanner
+from gradcheckpoint.plan.loops.restack import Effort
+from gradcheckpoint.plan.moves.masks import PackMasks
+from gradcheckpoint.plan.moves.move import Problem
+from gradcheckpoint.plan.moves.recompute import Recompute
+from gradcheckpoint.plan.moves.sums import RunningSums
+from gradcheckpoint.plan.order import as_it_is, lean_order
+from gradcheckpoint.plan.timeline import Schedule, Timeline
+
+PROBLEM = Problem(notable=MIB // 16)
+
+
+def offered(move, view):
+    return move(Schedule.of(view, lean_order(view)), PROBLEM)
+
+
+def made(move, view):
+    return run_stage(lambda view: offered(move, view).make(None).schedule.view, view)
+
+
+def peak(view):
+    return Timeline(Schedule.of(view, lean_order(view))).peak
+
+
+def with_dropout(step, number, h):
+    mask = step.op(f"mask{number}", "Less", step.op(f"draw{number}", "RandomUniform"), dtype="bool")
+    return step.op(f"dropped{number}", "SelectV2", h, mask)
+
+
+def wide_sum(terms):
+    step = Builder()
+    gradient = h = step.op("h", "Tanh", step.feed("x"), shape=(512,))
+    loss, parts = step.loss(h), []
+    for number in range(terms):
+        gradient = step.op(f"upstream{number}", "Sin", gradient, shape=(512,))
+        parts.append(step.op(f"term{number}", "MatMul", gradient))
+    return step.view(loss, step.op("update", "Neg", step.op("sum", "AddN", *parts)))
+
+
+def test_a_running_sum_holds_two_terms():
+    view = wide_sum(8)
+    move, summed = offered(RunningSums, view), made(RunningSums, view)
+    assert (move.saving(), move.cost()) == (6 * MIB, 0)
+    assert (peak(view) // MIB, Timeline(Schedule.of(summed, summed.nodes)).peak // MIB) == (8, 2)
+    assert inputs_of(summed, "update") == ["sum/total"]
+    assert offered(RunningSums, wide_sum(2)).saving() == 0
+
+
+def test_a_packed_mask_takes_an_eighth():
+    view = chain(4, layer=with_dropout)
+    move, packed = offered(PackMasks, view), made(PackMasks, view)
+    assert move.saving() == 4 * (MIB // 4) * 7 // 8
+    assert move.cost() > 0
+    assert inputs_of(packed, "dropped0") == ["h0", "mask0/unpack"]
+    assert {size for tensor, size in packed.sizes.items() if "/pack" in tensor.name} == {MIB // 32}
+    assert offered(PackMasks, chain(4)).saving() == 0
+
+
+def test_recomputing_meets_a_limit_or_says_that_it_cannot():
+    view = chain(16)
+    before, move = contents(view), offered(Recompute, view)
+    assert move.peak == 16 * MIB
+    loose, tight, least = (move.make(limit).timeline for limit in (12 * MIB, 8 * MIB, None))
+    assert (loose.peak, tight.peak) == (12 * MIB, 8 * MIB)
+    assert 0 < loose.cost < tight.cost <= least.cost <= move.cost()
+    assert least.peak == pytest.approx(move.peak - move.saving(), abs=2 * MIB)
+    assert move.make(MIB) is None
+    assert contents(view) == before
+
+
+def test_the_search_packs_masks_only_where_that_pays():
+    view = chain(32, layer=with_dropout)
+    packs = lambda plan: any(node.type == "PackBits" for node in plan.view.nodes)  # noqa: E731
+    assert packs(search.least_memory(view, PROBLEM))
+    assert not packs(search.least_compute(view, PROBLEM, 30 * MIB, peak(view)))
+    assert packs(search.least_compute(view, PROBLEM, 10 * MIB, peak(view)))
+    assert not packs(search.follow_scopes(view, PROBLEM))
+
+
+def test_a_budget_that_no_move_meets_names_one_that_is_met():
+    view = chain(16)
+    with pytest.raises(search.NoFitError) as caught:
+        search.least_compute(view, PROBLEM, MIB, peak(view))
+    assert search.least_compute(view, PROBLEM, caught.value.minimum, peak(view)).peak < caught.value.minimum
+
+
+def test_the_first_copy_of_each_burst_waits_for_the_backward_pass():
+    plan = gated_plan(search.least_memory(chain(16), PROBLEM), PROBLEM.notable)
+    first = [step for step in plan.steps if step.is_copy and not any(source.is_copy for source in step.sources)]
+    assert len(first) > 2
+    assert all(step.gates and not any(gate.node in plan.view.forward for gate in step.gates) for step in first)
+
+
+@pytest.mark.parametrize(
+    ("effort", "stacked"),
+    [(Effort.SCOPES, ["h", "product", "active"]), (Effort.LIGHT, ["h", "product"]), (Effort.ALL, ["h"])],
+)
+def test_a_loop_stacks_less_with_more_effort(effort, stacked):
+    step, loss, gradient = loop_step(trips=8)
+    view = step.view(loss, gradient)
+
+    def plan_loops(view):
+        planner = LoopPlanner(view, {gradient.node.loop: {}})
+        planner.shrink(effort, None)
+        return planner.finish(is_planned=True)[0]
+
+    planned = run_stage(plan_loops, view)
+    stacks = [stack.held for stack in gradient.node.loop.forward.stacks]
+    assert names(filter(planned.nbytes, stacks)) == stacked
+    assert planned.why_kept(stacks[0]) == Why(Reason.STACKED, ("forward",), Why(Reason.CARRIED))
+    assert as_it_is(planned).peak // (8 * MIB) == len(stacked)
+
+
+def test_the_dumps_in_the_docs_are_what_the_stages_give():
+    step = Builder()
+    first = step.op("first", "Tanh", step.feed("x"), mark="block")
+    second = step.op("second", "Tanh", first)
+    loss = step.loss(second)
+    upstream = step.op("d_second", "TanhGrad", second, second)
+    product = step.op("product", "Mul", upstream, first)
+    scaled = step.op("scaled", "Mul", product, step.scalar("two", 2.0))
+    view = step.view(loss, step.op("d_x", "Neg", scaled))
+    fenced = fence_products(view)
+    plan = gated_plan(search.follow_scopes(fenced, Problem(1, lambda view: [first])), 1)
+    page = (Path(__file__).parents[1] / "docs" / "internals.md").read_text(encoding="utf-8")
+    changed = [line for line in dump(fenced.graph).splitlines() if line not in dump(view.graph)]
+    texts = dump(view.graph, view.notes), "\n".join(changed), plan.dump()
+    assert all(f"```\n{text}\n```" in page for text in texts), "\n\n".join(texts)
