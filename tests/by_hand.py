@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from gradcheckpoint.analysis.buffers import with_buffers
 from gradcheckpoint.analysis.phases import find_forward
 from gradcheckpoint.analysis.tables import Wishes, with_tables
 from gradcheckpoint.analysis.view import View
@@ -138,4 +139,6 @@ def run_stage(stage, view, *arguments):
     result = stage(view, *arguments)
     lint(result.graph)
     assert contents(view) == before
+    afresh = with_buffers(result)
+    assert all(result.uses[node] == afresh.uses[node] for node in result.nodes)
     return result

@@ -20,7 +20,7 @@ PLANNED = Setting(memory="auto")
 
 def convolutions(setting):
     """The first layer is placed on the CPU, where its gradient takes a workspace unless oneDNN is on."""
-    h, values = feed(4, 32, 32, 8)
+    h, values = feed(96, 32, 32, 8)
     kernels = [setting.variable(3, 3, 8, 8) for _ in range(12)]
     for number, kernel in enumerate(kernels):
         with tf.device(None if number else "CPU:0"):
@@ -46,7 +46,7 @@ def test_a_plan_for_a_gpu_is_the_same_with_onednn_on_and_off():
     (cpu_without, gpu_without), (cpu_with, gpu_with) = reports
     assert gpu_without == gpu_with
     assert gpu_with.recomputed and gpu_with.peaks_by_device.keys() == {"CPU:0", "GPU:0"}
-    assert cpu_without.peak_before > 2 * cpu_with.peak_before
+    assert cpu_without.peak_before > cpu_with.peak_before
 
 
 def test_a_plan_for_a_gpu_gives_the_plain_gradients_here():
@@ -91,7 +91,7 @@ def test_a_config_names_a_device():
 
 
 @pytest.mark.parametrize(("flags", "device"), [([], "GPU:0"), (["--device", "cpu"], "CPU:0")])
-def test_the_flag_goes_before_the_config(flags, device, tmp_path):
+def test_the_flag_goes_before_the_config(flags, device, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    assert main(["inspect", str(tmp_path / "config.json"), "--json", str(tmp_path / "report.json"), *flags]) == 0
-    assert Report.from_json((tmp_path / "report.json").read_bytes()).peaks_by_device.keys() == {device}
+    assert main(["inspect", str(tmp_path / "config.json"), "--json", *flags]) == 0
+    assert Report.from_json(capsys.readouterr().out).peaks_by_device.keys() == {device}

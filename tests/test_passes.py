@@ -4,6 +4,7 @@ import pytest
 from by_hand import Builder, inputs_of, named, names, run_stage
 
 from gradcheckpoint.analysis.variables import Surroundings, with_watches
+from gradcheckpoint.ir.build import fill
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.passes.comparisons import keep_compared, retake_maxima
 from gradcheckpoint.passes.constants import free_constants
@@ -50,7 +51,7 @@ def test_a_constant_stops_waiting_for_a_tensor_that_is_made_of_constants(needs_t
 @pytest.mark.parametrize("is_static", [False, True])
 def test_zeros_like_a_forward_tensor_need_only_its_shape(is_static):
     step, h = one_layer()
-    vars(h)["static"] = is_static
+    fill(h, static=is_static)
     loss, zeros = step.loss(h), step.op("zeros", "ZerosLike", h)
     view = run_stage(read_shapes_early, step.view(loss, step.op("gradient", "Sin", zeros)))
     assert inputs_of(view, "gradient") == ["zeros" if is_static else "zeros/early"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from math import prod
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from gradcheckpoint.ops.facts import ALIAS_IF_SAME_SIZE, OVERWRITES, PURE, SWITC
 _MOST_BYTES = 2**62  # the simulator counts in 64 bits
 _RESIDENT = frozenset({Kind.CONSTANT, Kind.VARIABLE, Kind.READ, Kind.FEED})
 _FILLS = frozenset({"Fill", "ZerosLike", "OnesLike", "Zeros"})
+_NBYTES: Callable[[Tensor], int] = attrgetter("nbytes")
 _FOLDED, _ALIAS, _FREE = Use(constant=True), Use(alias=True), Use()
 
 
@@ -33,6 +35,23 @@ def with_buffers(view: View, parts: Sequence[Node] = ()) -> View:
     found.ignore_lighter_branches()
     for node in parts:
         found.uses[node] = found.use_of(node)
+    return replace(view, uses=found.uses, behind=found.behind, sizes=found.sizes)
+
+
+def with_changed_buffers(view: View, changed: Container[Node]) -> View:
+    """Do as ``with_buffers``, for a view whose tables hold for all but the nodes that are new or have other inputs."""
+    if view.conditions:  # a change to one side of a cond may make it the heavier side
+        return with_buffers(view)
+    found, stale = _Buffers(view), set[Tensor]()
+    found.uses.update(view.uses)
+    found.behind.update(view.behind)
+    found.sizes.update(view.sizes)
+    for node in view.nodes:
+        if node in changed or not stale.isdisjoint(view.inputs[node]):
+            found.behind.update(dict.fromkeys(node.outputs, ()))
+            found.uses[node] = use = found.use_of(node)
+            if use.alias or use.constant != view.uses[node].constant:
+                stale.update(node.outputs)
     return replace(view, uses=found.uses, behind=found.behind, sizes=found.sizes)
 
 
@@ -71,7 +90,7 @@ class _Buffers:
             makes = (*[t for t in node.outputs if not _is_trifle(t)], *view.loops.added.get(node, ()))
         if not (reads or makes):
             return _FREE
-        nbytes = view.nbytes
+        nbytes = view.nbytes if view.loops.nbytes else _NBYTES
         for tensor in makes:
             self.behind[tensor], self.sizes[tensor] = (tensor,), nbytes(tensor)
         reuses: tuple[Tensor, ...] = ()
@@ -86,8 +105,10 @@ class _Buffers:
         return Use(False, False, reads, makes, reuses, costs.cost(node, moved), costs.scratch(node, view.machine))
 
     def _buffers(self, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
-        behind = self.behind
-        return tuple({buffer: None for tensor in tensors for buffer in behind.get(tensor, ())})
+        found: tuple[Tensor, ...] = ()
+        for tensor in tensors:
+            found += self.behind.get(tensor, ())
+        return found if len(found) < 2 else tuple(dict.fromkeys(found))
 
     def _point_into(self, alias: Node, inputs: Sequence[Tensor]) -> None:
         if alias.type == "IdentityN" and alias not in self._view.forward:
@@ -104,7 +125,10 @@ class _Buffers:
             return True
         if node.kind is Kind.SHAPE or node.type in ("ZerosLike", "OnesLike"):
             return all(tensor.static for tensor in inputs)
-        if node.kind is Kind.NOISE or not all(self.uses[t.node].constant for t in inputs) or node.kind not in PURE:
+        for tensor in inputs:
+            if not self.uses[tensor.node].constant:
+                return False
+        if node.kind is Kind.NOISE or node.kind not in PURE:
             return False
         most = self._view.machine.folded_bytes
         return node.kind is Kind.ALIAS or node.type in _FILLS or all(t.nbytes < most for t in node.outputs)

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-from gradcheckpoint.analysis import scoped
 from gradcheckpoint.analysis.buffers import notable_size
 from gradcheckpoint.analysis.keeps import keep_loose_draws
 from gradcheckpoint.analysis.loop_inputs import keep_loop_inputs
 from gradcheckpoint.analysis.loop_variables import watched_inputs, with_outer_watches
 from gradcheckpoint.analysis.phases import find_forward
+from gradcheckpoint.analysis.scoped import Scoped, all_but_kept, find_scoped
 from gradcheckpoint.analysis.tables import Wishes, with_tables
 from gradcheckpoint.analysis.variables import Surroundings, with_watches
 from gradcheckpoint.analysis.view import View
@@ -125,16 +125,17 @@ class _Planner:
     unpaired: Collection[Node]  # the reference variables of which neither an update nor the gradient is known
     before: Timeline
     problem: Problem
+    scoped: Callable[[View], Scoped]
 
     @staticmethod
     def of(request: Request, view: View, tick: Callable[[], object]) -> _Planner:
         around = Surroundings(walk.writers, walk.descendants, request.gradients)
         view, unpaired = with_watches(view, around)
         view, memory = with_outer_watches(view, around), request.options.memory
-        find = scoped.all_but_kept if request.only_keep else scoped.find_scoped
+        find = cache(all_but_kept if request.only_keep else find_scoped)
         nested = memory is not None and memory.goal == "min"
         problem = Problem(notable_size(view), lambda view: find(view).recomputed, nested, tick)
-        return _Planner(request, view, around, dict.fromkeys(unpaired), as_it_is(view), problem)
+        return _Planner(request, view, around, dict.fromkeys(unpaired), as_it_is(view), problem, find)
 
     @property
     def budget(self) -> int | None:
@@ -211,8 +212,7 @@ class _Planner:
         request, options, before = self.request, self.request.options, self.before
         needs_scopes = options.memory is None and not request.only_keep
         warnings = advice.idle_scopes(request.graph, self.view, options.scopes, needs_scopes) + warnings
-        checkpoints = {} if request.only_keep else scoped.find_scoped(view).checkpoints
-        report = build_report(view, before, after, checkpoints, options.memory is not None, warnings)
+        report = build_report(view, before, after, self.scoped(view).checkpoints, options.memory is not None, warnings)
         if view.bodies:
             cost = max(after.cost, 0.0) + sum(loop.cost for loop in loops)
             report = with_loops(report, view, loops, cost / (before.schedule.forward_cost or 1.0))

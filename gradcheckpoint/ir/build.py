@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 def fill(part: T, **fields: Any) -> T:
     """Set fields of a node, tensor or loop that no graph has been given yet. Only ``read/`` and this file call it."""
-    vars(part).update(fields)
-    vars(part).pop("nbytes", None)
+    for name, value in fields.items():
+        object.__setattr__(part, name, value)
     return part
 
 

@@ -34,7 +34,7 @@ class Tensor:
     def name(self) -> str:
         return self.real.name if self.real is not None else f"{self.node.name}:{self.index}"
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.itemsize
 

@@ -27,6 +27,8 @@ class Kind(Enum):
     LOOP = "a loop"
     UNKNOWN = "anything else"
 
+    __hash__ = object.__hash__  # An Enum hashes its name in Python, and the planner looks kinds up all the time.
+
 
 _TYPES = {
     Kind.ALIAS: """Identity IdentityN StopGradient PreventGradient Snapshot EnsureShape Reshape ExpandDims Squeeze

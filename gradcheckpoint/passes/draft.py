@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradcheckpoint.analysis.buffers import with_buffers
+from gradcheckpoint.analysis.buffers import with_changed_buffers
 from gradcheckpoint.analysis.keeps import Keeps
 from gradcheckpoint.analysis.view import Part, Table, View
 from gradcheckpoint.ir.build import spec, synthetic
@@ -20,6 +20,7 @@ class Draft:
         self._view = view
         self._after: dict[Node, list[Node]] = {}
         self._rerouted = dict(view.graph.rerouted)
+        self._changed: set[Node] = set()
         self._forward: list[Node] = []
         self._scopes = Table(None, view.scopes)
         self.needs: Table[Part, int] = Table(0, view.needs)
@@ -54,6 +55,7 @@ class Draft:
         if beside in self._view.forward if forward is None else forward:
             self._forward.append(node)
         self._after.setdefault(after or beside, []).append(node)
+        self._changed.add(node)
         return node
 
     def shape_of(self, tensor: Tensor, after: Node) -> Tensor:
@@ -63,6 +65,7 @@ class Draft:
 
     def set_inputs(self, node: Node, inputs: Iterable[Tensor]) -> None:
         self._rerouted[node] = tuple(inputs)
+        self._changed.add(node)
 
     def reroute(self, readers: Iterable[Node], old: Tensor, new: Tensor) -> None:
         """Let ``readers`` read ``new`` in place of ``old``."""
@@ -72,11 +75,12 @@ class Draft:
     def finish(self, **tables: Any) -> View:
         """Return the new view. ``tables`` are those that the pass has changed itself."""
         view = replace(self._view, kept=self.kept, **tables)
-        if not self._after:
+        if not self._changed:
             return view
         nodes = tuple(new for node in view.nodes for new in (node, *self._after.get(node, ())))
         graph, forward = replace(view.graph, nodes=nodes, rerouted=self._rerouted), view.forward.union(self._forward)
-        return with_buffers(replace(view, graph=graph, forward=forward, scopes=self._scopes, needs=self.needs))
+        view = replace(view, graph=graph, forward=forward, scopes=self._scopes, needs=self.needs)
+        return with_changed_buffers(view, self._changed)
 
 
 def without_unread(view: View) -> View:

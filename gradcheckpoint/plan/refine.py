@@ -138,7 +138,9 @@ def _recipe(
         buffer = stack.pop()
         if buffer in sources or (buffer.node in recipe and buffer in recomputable):
             continue
-        latest = [other for other in timeline.values[buffer] if other.run.time < wanted][-1]
+        for latest in reversed(timeline.values[buffer]):
+            if latest.run.time < wanted:
+                break
         is_there = latest.end >= peak_time
         # Holding a far smaller input, such as a mask or a layer's statistics, beats recomputing it.
         if is_there or buffer not in recomputable or 3 * latest.size <= value.size:
@@ -147,8 +149,9 @@ def _recipe(
         else:
             recipe[buffer.node] = None
             stack += uses[buffer.node].reads
-    ordered = sorted(recipe, key=lambda node: timeline.values[uses[node].makes[0]][0].run.time)
-    return ordered, sources, 0 if stack else gain
+    if stack or gain <= 0:
+        return [], {}, 0
+    return sorted(recipe, key=lambda node: timeline.values[uses[node].makes[0]][0].run.time), sources, gain
 
 
 class _Index:

@@ -63,6 +63,8 @@ class Value:
     def end(self) -> float:
         if self.fetched:
             return inf
+        if self.readers and not self.readers[-1].use.idle:  # the usual case, and the search's most frequent question
+            return self.readers[-1].time
         for reader in reversed(self.readers):
             if self.buffer not in reader.use.idle:
                 return reader.time
@@ -121,9 +123,8 @@ class Timeline:
             use = uses[node]
             if not (use.reads or use.makes):
                 continue
-            if all(buffer in held for buffer in use.reads):
-                reads = [held[buffer] for buffer in use.reads]
-            else:
+            reads = [held[buffer] for buffer in use.reads if buffer in held]
+            if len(reads) < len(use.reads):
                 reads = self._recompute(use.reads, time, held, held_from)
             for value in self._append(node, time, reads, False).makes:
                 held[value.buffer] = value

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.client import session
-from tensorflow.python.framework import c_api_util, function, op_callbacks, ops, tensor_util
+from tensorflow.python.framework import function, op_callbacks, ops, tensor_util
 from tensorflow.python.ops import (
     control_flow_ops,
     control_flow_util,
@@ -53,12 +53,14 @@ def static_value(tensor: tf.Tensor) -> Any:
 
 def text_attr(op: tf.Operation, name: str) -> str | None:
     """Return a string attribute, or None. ``get_attr`` takes several times as long to say that there is none."""
-    with c_api_util.tf_buffer() as buffer:
-        try:
-            c_api.TF_OperationGetAttrValueProto(op._c_op, name, buffer)
-        except tf.errors.InvalidArgumentError:
-            return None
+    buffer = c_api.TF_NewBuffer()
+    try:
+        c_api.TF_OperationGetAttrValueProto(op._c_op, name, buffer)
         return AttrValue.FromString(c_api.TF_GetBuffer(buffer)).s.decode()
+    except tf.errors.InvalidArgumentError:
+        return None
+    finally:
+        c_api.TF_DeleteBuffer(buffer)
 
 
 def attr_scope(graph: tf.Graph, name: str, text: str) -> contextlib.AbstractContextManager[None]:
