@@ -37,10 +37,10 @@ def find_needs(graph: Graph, fed: Collection[Tensor]) -> tuple[Table[Part, int],
             needs = needs & ~conditions | first & last
             # One side includes the other when a cond is nested in another on the same predicate.
             if len(inputs) > 2 or (first & last not in (first, last) and first ^ last not in opposites):
-                conditions |= bit(node)  # not the two sides of one cond, so when it is alive is not known
+                conditions |= bit(node)  # these are not the two sides of one cond, so the Merge is a condition itself
                 needs |= bit(node)
             needs |= waited & ~conditions
-        elif node.type == "ControlTrigger":  # it runs whether the ops that it waits for are alive or dead
+        elif node.type == "ControlTrigger":  # this op runs even after a branch that is not taken
             needs |= waited & ~conditions
         else:
             needs |= waited
@@ -69,6 +69,6 @@ def predicate_of(switch: Node) -> Tensor:
 
 def _is_obligation(node: Node, closed: bool) -> bool:
     if closed:
-        # A collective blocks until its peers run, so no op may come to wait for one that it did not wait for before.
+        # A collective blocks until its peers run, so no op may be made to wait for a collective anew.
         return node.effect and not node.type.startswith(("Assign", "Resource", "Rng"))
     return node.effect or (node.kind is Kind.FEED and not node.inputs)

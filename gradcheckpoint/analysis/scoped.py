@@ -19,7 +19,7 @@ class Scoped:
     """What the scopes decide. ``recomputed`` is an ordered set."""
 
     recomputed: dict[Tensor, None]
-    checkpoints: dict[Tensor, str]  # buffer: the other scope that reads it
+    checkpoints: dict[Tensor, str]  # each buffer that is made in one scope, with a later scope that reads it
 
 
 def scope_name(mark: str) -> str:
@@ -43,7 +43,7 @@ def match_scope(name: str, patterns: Sequence[re.Pattern[str]]) -> str | None:
 
 
 def find_scopes(view: View, patterns: Sequence[re.Pattern[str]], parts: Sequence[Node] = ()) -> Table[Node, str | None]:
-    """Return each node's scope: the one that ``scope()`` marked it with, or else the one that its name matches."""
+    """Return each node's scope: its mark from ``scope()``, or else the match of a pattern with its name."""
     scopes: Table[Node, str | None] = Table(None)
     for node in (*view.nodes, *parts):
         if node.mark is not None:

@@ -20,7 +20,7 @@ class Wishes:
 
     patterns: Sequence[re.Pattern[str]] = ()  # from ``scopes=``
     asked: Collection[Tensor] = ()  # from ``keep=``
-    fed: Collection[Tensor] = ()  # those of them that may be fed
+    fed: Collection[Tensor] = ()  # the tensors of ``asked`` that may be fed
     differentiated: Collection[Tensor] = ()
     is_loose_draw: Callable[[Node], bool] = lambda node: False  # see tf/pins.py
 

@@ -54,7 +54,7 @@ class Copier:
 
     def controls(self, node: Node) -> list[tf.Operation]:
         """Return the control inputs that every op made for ``node`` has."""
-        if node.placed:  # its own list, as the view has one node for all ops of a loop
+        if node.placed:  # a loop is one node, so the op tells which of its ops is waited for
             inlined = [self.original(other).op for other in node.controls if not other.placed]
             kept = {other.op for other in node.controls if other.placed and not other.members}
             loops = {op for other in node.controls for op in other.members}

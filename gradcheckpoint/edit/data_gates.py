@@ -36,7 +36,7 @@ class DataGates:
         # Asking about a result holds it until the gate. So a landmark is forgotten once a later one follows from it.
         self._unawaited: dict[Step, None] = {}
         self._follows: dict[Step, set[Step]] = {}
-        self._burst: set[Step] = set()  # the copies since the last original that are gated, or read one that is
+        self._burst: set[Step] = set()  # the copies since the last original that are gated, or read a gated copy
 
     def gated(self, step: Step, inputs: list[tf.Tensor], made: Mapping[Step, Made]) -> list[tf.Tensor]:
         """Return the inputs that the op of ``step`` is to take. ``made`` has the steps before it."""

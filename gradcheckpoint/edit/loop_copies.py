@@ -37,7 +37,7 @@ def recompute(
     copies = []
     for node in restack.copies:
         controls = [have[tensor].op for tensor in restack.pivots[node]]
-        if invariants.issuperset(node.inputs):  # it would run once more than the body does
+        if invariants.issuperset(node.inputs):  # without the pivot, the copy would run once more than the body
             controls += pivot
         inputs, name = [have[tensor] for tensor in node.inputs], f"{node.name}/copy"
         origin = mark(node.name)

@@ -47,13 +47,13 @@ def _restack(loop: Loop, restack: Restack, journal: LoopJournal) -> None:
     for stack in restack.dropped:
         old = stack.pops[backward]
         for reader in private.control_readers(old):
-            if reader.type == "ControlTrigger":  # it only keeps the pops in order
+            if reader.type == "ControlTrigger":  # TensorFlow adds this op only to keep the pops in order
                 _stop_waiting(reader, old, journal)
             else:
                 journal.replace_control(reader, old, have[stack.value].op)
         for reader in private.control_readers(stack.push):
             _stop_waiting(reader, stack.push, journal)
-    # A Switch reads no values, and Grappler makes a cycle of a control edge from the one on a cond's predicate.
+    # A Switch reads no values, so nothing waits for it. Grappler would turn a wait for a cond's pivot into a cycle.
     readers = [op for op in copies if op.type not in SWITCHES]
     if restack.reads_references and readers:
         _finish_before_exits(backward, readers, journal)

@@ -110,7 +110,7 @@ def _edit_backward_function(
         for reader in private.control_readers(pop):
             Journal().replace_control(reader, pop, have[stack.value].op)
         draft.outputs = [have[stack.value] if t is pop.outputs[1] else t for t in draft.outputs]
-        start = anatomy.before_identities(pop.inputs[0])
+        start = walk.before_identities(pop.inputs[0])
         unused += _bypass(pop, draft, next(index for index, t in enumerate(draft.inputs) if t is start))
     return unused
 

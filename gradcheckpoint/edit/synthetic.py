@@ -1,4 +1,4 @@
-"""How to build each type of node that the view adds without an op to copy."""
+"""How to build each type of node that a pass or a move adds without an op to copy."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def unpack_bits(bits: tf.Tensor, shape: tf.Tensor, dtype: Any = tf.bool) -> tf.T
 def deep_copy(x: tf.Tensor) -> tf.Tensor:
     """Return ``x`` in a buffer of its own."""
     graph = tf.compat.v1.get_default_graph() if tf.inside_function() else x.graph
-    with graph.gradient_override_map({"DeepCopy": "Identity"}):  # it has no gradient of its own
+    with graph.gradient_override_map({"DeepCopy": "Identity"}):  # DeepCopy has no gradient of its own
         return tf.raw_ops.DeepCopy(x=x)
 
 

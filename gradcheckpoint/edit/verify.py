@@ -30,7 +30,7 @@ def verify_plan(plan: Plan) -> None:
 
 
 def verify_graph(ops: Iterable[tf.Operation], read: Graph) -> None:
-    """Raise ``CycleError`` if the edited graph has a cycle, and refuse one that still runs an inlined op."""
+    """Raise ``CycleError`` if the edited graph has a cycle, and refuse it if an inlined op would still run."""
     for op in walk.in_order(ops):
         if op in read.inlined:
             raise CheckpointError(f"the edit would run {op.name} ({op.type}) twice. {_FAULT}")

@@ -28,7 +28,7 @@ F = TypeVar("F", bound=Callable[[], None])
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """One caller's wish for a rewrite. Those with equal keys, such as the replicas of a step, are planned together."""
+    """One caller's wish for a rewrite. Jobs with equal keys, such as the replicas of a step, are planned together."""
 
     key: Hashable
     options: Callable[[tf.Graph], Options]  # names mean something only in a graph
@@ -44,7 +44,7 @@ class _Taken:
     job: Job
     losses: Sequence[tf.Tensor]
     gradients: Sequence[tf.Operation]
-    overruled: Sequence[Job] = ()  # they still get the report
+    overruled: Sequence[Job] = ()  # the jobs that this call has replaced, which still get the report
 
 
 @dataclass
@@ -94,9 +94,8 @@ def _pinned(call: _Taken) -> _Taken:
     """An edit replaces inlined calls and conds, and reroutes their readers. So each op is held through a reader."""
     losses, gradients = [], []
     for loss in call.losses:
-        while loss.op.type == "Identity":  # it may be one that waits for the train op
-            loss = loss.op.inputs[0]
-        losses.append(tf.raw_ops.Identity(input=loss))
+        # An Identity after the loss may wait for the train op.
+        losses.append(tf.raw_ops.Identity(input=walk.before_identities(loss)))
     for op in call.gradients:
         with tf.control_dependencies([op]):
             gradients.append(tf.no_op())

@@ -77,7 +77,7 @@ def _choose(ys: Any, checkpoints: Any) -> list[tf.Tensor]:
         checkpoints = forward[0].graph.get_collection("checkpoints") if forward else []
     # One collection serves every tower and the evaluation model, so tensors of other losses are no mistake.
     # Nor are those inside a loop, which is kept whole.
-    usable = set(forward).difference(walk.outer_frames(forward))
+    usable = set(forward).difference(walk.frames(forward))
     chosen = []
     for tensor in tf.nest.flatten(checkpoints):
         if isinstance(tensor, tf.Variable):  # never recomputed anyway

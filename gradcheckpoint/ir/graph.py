@@ -158,7 +158,7 @@ class Graph:
         return readers
 
     def tensors_for(self, reals: Iterable[Any]) -> list[Tensor]:
-        """Return the tensors that stand for those of these ``tf.Tensor`` objects that the step needs."""
+        """Return the tensors that stand for the given ``tf.Tensor`` objects, where the step needs them."""
         found = []
         for real in reals:
             if real.op in self.inlined:

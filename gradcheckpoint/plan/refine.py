@@ -55,7 +55,7 @@ def prune(timeline: Timeline, limit: float, scoped: Collection[Tensor]) -> None:
 
 
 def _worth(run: Run, saving: float) -> float:
-    # Rounded, so that equal layers tie and the one whose value is held for the shortest time goes first.
+    # Rounded, so that equal layers tie and the copy whose value would be held for the least time goes first.
     return float(f"{saving / (1 + sum(value.size for value in run.makes)):.1e}")
 
 

@@ -20,7 +20,7 @@ class Step:
     node: Node
     use: Use
     sources: list[Step]
-    is_copy: bool = False  # it is made anew, beside the node's own op
+    is_copy: bool = False  # whether the editor makes a new op, beside the node's own
     is_moved: bool = False  # a copy that takes the place of the original, so that it can be gated
     gates: Sequence[Step] = ()
     guards: Sequence[Step] = ()  # readers of a variable that this step may change
@@ -108,7 +108,7 @@ class _Speller:
                 found[tensor] = self._of_run[copied[tensor].run]
             elif not any(buffer in copied for buffer in view.behind[tensor]):
                 found[tensor] = self.originals[node]
-            elif node.type == "IdentityN" and node not in view.forward:  # it only groups; each output is its input
+            elif node.type == "IdentityN" and node not in view.forward:  # each output is the input of that number
                 source = inputs[tensor.index]
                 if source not in found:
                     stack.append(source)

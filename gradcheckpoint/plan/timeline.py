@@ -17,7 +17,7 @@ import numpy as np
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node, Tensor
 
-_MOST_COPIES = 64  # of one op; a plan's nesting is far shallower, so this only bounds work on odd graphs
+_MOST_COPIES = 64  # The most copies of one op. Plans nest far less deeply, so this only bounds work on odd graphs.
 
 
 class Run:

@@ -112,7 +112,7 @@ class _Reader:
         self._shapes = {op: [private.static_shape(tensor) for tensor in op.outputs] for op in ops}
         self._devices: dict[str, str] = {}
         self._dtypes: dict[Any, tuple[str, int, bool]] = {}
-        # Those of batch norms. They have an unknown shape, are empty on a CPU, and go with the run that made them.
+        # A batch norm's workspace has an unknown shape. It is empty on a CPU, and is counted so.
         self.workspaces: list[Tensor] = []
         dynamic = any(
             (shape is None or None in shape) and tensor.dtype.is_floating
@@ -252,7 +252,7 @@ class _Reader:
         return outputs
 
     def _read_frame(self, name: str, members: list[tf.Operation]) -> None:
-        by_op = self.by_op  # it has all that comes before the loop
+        by_op = self.by_op  # so far, this has only the ops before the loop
         own = [op for op in members if len(self._frames[op]) == self._depth + 1]
         ports = [(op, slot) for op in members for slot, tensor in enumerate(op.inputs) if tensor.op in by_op]
         node = Node(
@@ -319,7 +319,7 @@ class _Reader:
         self._stacks.find_forward(loop, self._depth)
         if loop.forward is not None:
             fill(loop, trips=loop.forward.trips)
-            del sizer.unknown[unknown:]  # it only mirrors the forward loop
+            del sizer.unknown[unknown:]  # the forward loop has reported the same unknown sizes
         else:
             trips = self._count_trips(loop, parts, body)
             fill(loop, trips=ASSUMED_SIZE if trips is None else trips)
@@ -340,7 +340,7 @@ class _Reader:
                 body._outputs[argument.op], body.by_op[argument.op] = [slot.inside], slot.inside.node
             body.read_all(ops)
         trips = None if parts.test is None else count_trips(loop.slots, body.tensor(parts.test), self.sizer.number)
-        if trips is None:  # it cannot read more items than its inputs have
+        if trips is None:  # a loop cannot read more items than its inputs have
             arrays = (self.sizer.arrays.get(slot.start) for slot in loop.slots)
             trips = min((array.length for array in arrays if array and array.length), default=None)
         return trips

@@ -28,7 +28,7 @@ _CUDNN_GATES = {b"lstm": 4, b"gru": 3}  # its reserve space holds at least these
 
 Partial = Optional[tuple[Optional[int], ...]]
 
-_answers: dict[Any, list[tuple[Partial, Any]]] = {}  # it refers to no graph
+_answers: dict[Any, list[tuple[Partial, Any]]] = {}  # this cache holds no tf.Graph alive
 
 
 class Guess(tuple):

@@ -38,7 +38,7 @@ def idle_scopes(graph: tf.Graph, view: View, patterns: Sequence[re.Pattern[str]]
     for op in graph.get_operations():
         if op in view.graph.by_op or not op.inputs:
             continue
-        # With several losses in a graph, each has scopes of its own. Only one that hangs off this loss is suspect.
+        # With several losses in a graph, each has scopes of its own. Only a scope next to this loss is suspect.
         sources = (view.graph.by_op.get(tensor.op) for tensor in op.inputs)
         if not on_path or any(
             node and node in view.forward and any(view.behind[t] for t in node.outputs) for node in sources

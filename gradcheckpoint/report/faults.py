@@ -22,7 +22,7 @@ _LONG_CHAIN = 3
 _MANY_TWINS = 16
 
 _STOPS = frozenset({"StopGradient", "ZerosLike", "OnesLike"})
-_FLAT = frozenset({"Ceil", "Floor", "Rint", "Round"})  # they have a gradient function, which returns None
+_FLAT = frozenset({"Ceil", "Floor", "Rint", "Round"})  # their gradient functions return None
 
 
 def repeated_switches(ops: Sequence[tf.Operation]) -> list[str]:

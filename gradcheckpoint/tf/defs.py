@@ -28,7 +28,7 @@ def copy_of(node_def: Any) -> str | None:
 
 
 def originals(graph_def: Any) -> dict[str, str]:
-    """Return, for each copy, the op that it recomputes. The graph lacks one that was in a function's body."""
+    """Return, for each copy, the op that it recomputes. That op is missing if it was in a function's body."""
     found: dict[str, str] = {}
     for node in graph_def.node:
         if original := copy_of(node):

@@ -125,7 +125,7 @@ class _Drafter:
 def _inside(op: tf.Operation, call: Any) -> Any:
     """Return the NodeDef of ``op`` without inputs, and with the name, device and scope that it has in ``call``."""
     node_def = private.unwired(op)
-    node_def.attr.pop("_class", None)  # it names ops that may be gone
+    node_def.attr.pop("_class", None)  # colocation names ops that the draft may lack
     if call is not None:
         node_def.name, node_def.device = f"{call.name}/{op.name}", op.device or call.device
         mark = marks.read(op, marks.SCOPE)

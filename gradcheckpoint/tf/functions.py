@@ -20,8 +20,8 @@ class Body:
 
     graph: Any
     ops: list[tf.Operation]
-    opaque: bool  # it cannot be shown as plain ops
-    stateful: bool  # a second run would draw again or repeat a side effect
+    opaque: bool  # whether a call of the function has to stay one op
+    stateful: bool  # whether a second run would draw again or repeat a side effect
 
 
 class Functions:
@@ -80,10 +80,10 @@ class Functions:
         (body,) = self.bodies(op)
         positions: dict[str, list[int]] = {}
         for position, tensor in enumerate([*body.graph.inputs, *body.graph.outputs]):
-            positions.setdefault(_origin(tensor), []).append(position)
+            positions.setdefault(walk.before_identities(tensor).name, []).append(position)
         found = []
         for inner in body.ops:
-            own = [positions.get(_origin(tensor), ()) for tensor in (*inner.inputs, *inner.outputs)]
+            own = [positions.get(walk.before_identities(tensor).name, ()) for tensor in (*inner.inputs, *inner.outputs)]
             itself = Hidden(inner.type, tuple((slot,) for slot in range(len(inner.inputs))))
             for each in self.hidden_in(inner) or [itself]:
                 found.append(Hidden(each.type, tuple(tuple(p for q in edge for p in own[q]) for edge in each.edges)))
@@ -96,12 +96,6 @@ class Functions:
         loose = any(walk.has_effect(op) for op in graph.get_operations() if op not in needed)
         opaque = loose or any(op.type in ENTERS for op in ops)
         return Body(graph, ops, opaque, loose or any(self.is_stateful(op) for op in ops))
-
-
-def _origin(tensor: tf.Tensor) -> str:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor.name
 
 
 def _has_gpu_kernel(call: tf.Operation) -> bool:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# It is given the wrapped function, and then the arguments of the call.
+# A wrapper is given the wrapped function, and then the arguments of the call.
 Wrapper = Callable[..., Any]
 
 

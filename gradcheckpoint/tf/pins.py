@@ -21,7 +21,7 @@ from gradcheckpoint.ops.facts import CALLERS
 from gradcheckpoint.tf import private, private_tape
 
 SetAttribute = Callable[[tf.Operation, str, Any], None]
-N = TypeVar("N")  # an op, a node of a view, or a NodeDef of a function
+N = TypeVar("N")  # an op, a node of the planner's graph, or a NodeDef of a function
 
 _NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _SUMS = ("Add", "AddV2", "AddN")

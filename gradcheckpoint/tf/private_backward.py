@@ -38,7 +38,7 @@ def wrapping_gradients(wrapper: GradientWrapper) -> Iterator[None]:
 
 
 def mark_stand_in(op: tf.Operation) -> None:
-    """Note that the first input of an ``IdentityN`` is a scratch variable for the one that is its last input."""
+    """Note that the first input of an ``IdentityN`` is a scratch variable that stands in for its last input."""
     op._set_attr(_STAND_IN, private.AttrValue(b=True))
 
 

@@ -41,7 +41,7 @@ class _ControlOutputs(list):
 def when_traced(graph: tf.Graph, callback: F) -> F:
     """Call ``callback(graph)`` once the graph has its automatic control dependencies, and can still be edited.
 
-    A graph has one callback. Returns the one that was given first.
+    A graph keeps only the first callback that it is given, and that callback is returned.
     """
     if not isinstance(graph.control_outputs, _ControlOutputs):
         graph.control_outputs = _ControlOutputs(graph, callback)

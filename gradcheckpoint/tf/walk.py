@@ -45,6 +45,13 @@ def descendants(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
     return found
 
 
+def before_identities(tensor: tf.Tensor) -> tf.Tensor:
+    """Return ``tensor`` as it was before any ``Identity``."""
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def places_of(tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
     """Return each op that takes ``tensor``, with the slot in which it does."""
     readers = dict.fromkeys(tensor.consumers())
@@ -74,11 +81,6 @@ def frames(ops: list[tf.Operation]) -> dict[tf.Operation, tuple[str, ...]]:
         if path:
             found[op], after[op] = path, path[:-1] if op.type in EXITS else path
     return found
-
-
-def outer_frames(ops: list[tf.Operation]) -> dict[tf.Operation, str]:
-    """Return, for each of the ordered ``ops`` that is part of a v1 loop, the name of its outermost loop."""
-    return {op: path[0] for op, path in frames(ops).items()}
 
 
 def has_effect(op: tf.Operation) -> bool:

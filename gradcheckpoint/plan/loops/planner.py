@@ -204,7 +204,7 @@ class LoopPlanner:
         return times * sum(cost_of(loop, body, node) for restack in self._restacks[loop] for node in restack.copies)
 
     def _copied_bytes(self, loop: Loop, restack: Restack) -> int:
-        """Return what the copies of one iteration take. One that only leads to another is taken to work in place."""
+        """Return what the copies of one iteration take. A copy that only leads to more is taken to work in place."""
         body = self._bodies[loop]
         read = {buffer for stack in restack.dropped for buffer in body.behind[stack.value]}
         uses = (body.uses[node] for node in restack.copies)

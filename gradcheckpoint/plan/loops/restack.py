@@ -32,12 +32,12 @@ class Restack:
     """How one backward loop gets the forward values that it needs."""
 
     backward: Loop
-    dropped: list[Stack]  # it no longer pops these
-    added: dict[Tensor, Stack]  # these get a stack, each beside one that is pushed in the same iterations
-    invariants: list[Slot]  # these it reads from outside
+    dropped: list[Stack]  # the stacks that the backward loop no longer pops
+    added: dict[Tensor, Stack]  # each tensor that gets a stack, with a stack that is pushed at the same times
+    invariants: list[Slot]  # the inputs of the forward loop that the copies read
     copies: list[Node]  # in order
-    pivots: dict[Node, list[Tensor]]  # for a copy in a cond, what tells it that its branch is taken
-    model: Stack  # one that is pushed and popped in every iteration
+    pivots: dict[Node, list[Tensor]]  # for a copy in a cond, the tensors that are alive only if its branch is taken
+    model: Stack  # a stack that is pushed and popped in every iteration
     reads_references: bool
 
 
