@@ -183,10 +183,10 @@ def test_a_loaded_model_trains_like_the_plain_one(is_decorated, tmp_path):
 
 @(pytest.mark.allocator if BACKEND == "tensorflow" else lambda test: test)
 def test_memory_is_saved():
-    from tools.benchmark_keras_recompute import build, peak
+    from tools.benchmarks.keras_blocks import build, peak
 
     measure = functools.partial(peak, batch=2048)
-    assert measure(build("ours", blocks=8, width=32)) < 0.6 * measure(build("plain", blocks=8, width=32))
+    assert measure(build("recompute", blocks=8, width=32)) < 0.6 * measure(build("plain", blocks=8, width=32))
 
 
 def test_what_is_no_layer_is_refused():

@@ -1,44 +1,71 @@
 import functools
 import json
 import math
+import re
 
 import numpy as np
 import pytest
 
 pytest.importorskip("tabulate")
 
-from tools import benchmark, benchmark_models, benchmark_report, benchmark_runs
+from tools import benchmark
+from tools.benchmarks import models, registry, report, ruler, runs, targets
 
 
 @pytest.mark.allocator
-def test_a_small_model_runs_in_every_kind_of_mode(monkeypatch, tmp_path, capsys):
-    small = benchmark_models.Model(functools.partial(benchmark_models.chain, depth=16, rows=8192, width=8, per_block=4))
-    monkeypatch.setattr(benchmark_models, "MODELS", {"small": small})
-    results = tmp_path / "results.json"
-    modes = ["recompute_grad", "recompute_grad-function", "scopes", "auto", "1%"]
-
-    status = benchmark.main(["--modes", *modes, "--repeats", "1", "--timed-repeats", "1", "--json", str(results)])
-
-    assert status == 0
-    rows = {row["mode"]: row for row in json.loads(results.read_text())}
+@pytest.mark.parametrize("runtime", ["session", "function"])
+def test_a_small_model_runs_in_every_kind_of_mode(runtime):
+    small = models.Model(functools.partial(models.chain, depth=16, rows=8192, width=8, per_block=4))
+    modes = ["tf.recompute_grad", "recompute_grad", "scopes", "auto", "1%"]
+    rows = {row["mode"]: row for row in runs.compare(modes, small, runtime, ruler.Settings(None, 1, 1))}
     assert list(rows) == ["plain", *modes]
     assert rows["plain"]["peak_bytes"] >= 16 * 8192 * 8 * 4
     assert all(rows[mode]["gradient_error"] < 1e-5 for mode in modes[:-1])
     assert rows["scopes"]["peak_share"] < 0.8
     assert rows["1%"]["raises"].startswith("BudgetError")
+
+
+def test_the_command_measures_resumes_and_writes_the_docs(monkeypatch, tmp_path, capsys):
+    page, results = tmp_path / "docs" / "benchmarks.md", tmp_path / "results.json"
+    page.parent.mkdir()
+    page.write_text("<!-- table: depth -->\n\n| old |\n|---|\n\nText.\n\n<!-- table: zoo -->\n\n| other |\n")
+    monkeypatch.setattr(benchmark, "ROOT", tmp_path)
+    arguments = ["--models", "chain-64", "--small", "--repeats", "1", "--no-timing", "--json", str(results), "--resume"]
+    assert benchmark.main([*arguments, "--write"]) == 0
+    plain, least = json.loads(results.read_text())
+    assert least["peak_bytes"] < 0.5 * plain["peak_bytes"]
+    assert re.fullmatch(
+        r"<!-- table: depth -->\n\n(\|.*\n){2}\| chain-64 .*MiB \|\n\nText.[\s\S]*other \|\n", page.read_text()
+    )
     printed = capsys.readouterr().out
-    assert benchmark.main(["--load", str(results)]) == 0
-    assert capsys.readouterr().out == printed
+    monkeypatch.delattr(ruler, "in_new_process")
+    for again in (arguments, ["--load", str(results)]):
+        assert benchmark.main(again) == 0
+        assert capsys.readouterr().out == printed
+
+
+def test_every_model_is_in_a_suite_and_every_table_in_the_docs():
+    assert {model for suite in registry.SUITES.values() for model in suite.models} == registry.MODELS.keys()
+    assert {suite for suite, _ in report.TABLES.values()} == registry.SUITES.keys()
+    page = (benchmark.ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"<!-- table: (\w+) -->\n\n\|", page)) == report.TABLES.keys() - {"plans"}
 
 
 def test_targets_are_met_or_missed_by_the_figures():
-    row = {"suite": "models", "model": "chain", "peak_bytes": 100, "peak_share": 0.4, "time_ratio": 1.1}
+    row = {
+        "suite": "models",
+        "model": "chain",
+        "variant": "session",
+        "peak_bytes": 100,
+        "peak_share": 0.4,
+        "time_ratio": 1.1,
+    }
     rows = [
         {**row, "mode": "auto", "gradient_error": math.nan},
         {**row, "mode": "50%", "predicted_bytes": 115},
-        {"suite": "models", "model": "chain", "mode": "35%", "raises": "BudgetError"},
+        {"suite": "models", "model": "chain", "variant": "session", "mode": "35%", "raises": "BudgetError"},
     ]
-    assert {check.target: check.met for check in benchmark_report.checks(rows)} == {
+    assert {check.target: check.met for check in targets.checks(rows)} == {
         "gradient error": False,
         "auto: peak / plain": False,
         "auto: step time / plain": True,
@@ -52,5 +79,5 @@ def test_targets_are_met_or_missed_by_the_figures():
 
 def test_a_nan_in_any_gradient_shows_in_the_error():
     ones = np.ones(2)
-    assert benchmark_runs.gradient_error([ones, 3 * ones], [ones, 4 * ones]) == 0.25
-    assert math.isnan(benchmark_runs.gradient_error([ones, np.nan * ones], [ones, ones]))
+    assert ruler.gradient_error([ones, 3 * ones], [ones, 4 * ones]) == 0.25
+    assert math.isnan(ruler.gradient_error([ones, np.nan * ones], [ones, ones]))

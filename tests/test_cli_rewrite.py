@@ -15,7 +15,7 @@ from gradcheckpoint.files import parse
 from gradcheckpoint.tf import defs
 from tests.allocator import peak_of
 from tests.dependencies import needs
-from tools import benchmark_models, benchmark_runs
+from tools.benchmarks import models, runs
 
 AUTO = (*SHAPE, "--memory", "auto")
 
@@ -53,8 +53,8 @@ def test_the_old_checkpoint_restores_and_trains_the_same(setting, tmp_path):
 
 @pytest.mark.allocator
 def test_the_transformer_is_predicted_and_fits_its_budget(tmp_path):
-    model = benchmark_models.Model(lambda make: benchmark_models.transformer(make, depth=8, batch=2))
-    built = benchmark_runs.build(model, lambda function: function, None)
+    model = models.Model(lambda make: models.transformer(make, depth=8, batch=2))
+    built = runs.build(model, lambda function: function, None)
     with built.graph.as_default(), v1.Session() as session:
         v1.add_to_collection("losses", [op for op in built.graph.get_operations() if op.type == "Mean"][-1].outputs[0])
         built.graph.get_collection_ref("all").extend(built.targets)

@@ -148,7 +148,7 @@ def test_misuse():
 
 @pytest.mark.skipif(not IS_KERAS_3, reason="the model is written for Keras 3")
 def test_ragged_and_sparse_inputs_are_sized_by_their_rows():
-    from tools.zoo_models import MODELS
+    from tools.benchmarks.zoo_models import MODELS
 
     case = MODELS["ragged-sparse"](True)
     case.model.compile("sgd", jit_compile=False, **case.settings)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from example_modules import import_example
 
-from tools import benchmark_zoo
-from tools.zoo_models import APPLICATIONS, MODELS
+from tools.benchmarks import zoo
+from tools.benchmarks.ruler import Settings
+from tools.benchmarks.zoo_models import APPLICATIONS, MODELS
 
 pytestmark = [
     pytest.mark.allocator,
@@ -18,10 +19,10 @@ FROM_KERAS_HUB = [name for name in MODELS if name not in (*APPLICATIONS, *WITHOU
 
 
 def assert_trains_in_less_memory(name, xla=False):
-    row = benchmark_zoo.measure_model(name, small=True, xla=xla)
+    (row,) = zoo.measure(zoo.seeded(name, True), "xla" if xla else "onednn", Settings(repeats=1, timed_repeats=0))
     assert row["agrees"] and row["xla"] == xla, row
     # At this size, the gradients of the large applications outweigh their activations.
-    assert name in APPLICATIONS or row["auto_bytes"] < row["plain_bytes"], row
+    assert name in APPLICATIONS or row["peak_bytes"] < row["plain_bytes"], row
 
 
 @pytest.mark.parametrize("name", WITHOUT_KERAS_HUB)

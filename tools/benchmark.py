@@ -1,31 +1,31 @@
-"""Measure memory and time, plain and checkpointed, and say which targets are met.
+"""Measure memory and time, plain and checkpointed, print the tables, and say which targets are met.
 
-    python tools/benchmark.py --json results.json --plot results.png
+    python tools/benchmark.py --suites models --write --plot docs/images/benchmarks.png
     python tools/benchmark.py --models chain unet --modes scopes auto --no-timing
-    python tools/benchmark.py --suites depth build
+    python tools/benchmark.py --suites zoo --json zoo.json --resume
     python tools/benchmark.py --load first.json second.json
 
-The exit status is 1 if any gradient differs from plain, whatever the other targets say.
+The exit status is 1 if a run fails, a gradient differs from plain, or planning grows faster than linearly.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
-import platform
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
 
-from gradcheckpoint import measure
-from tools import benchmark_report
-from tools.benchmark_report import Row
+from tools.benchmarks import ruler  # noqa: E402
+from tools.benchmarks.ruler import Row, Settings  # noqa: E402
 
-MODES = ["plain", "recompute_grad", "recompute_grad-function", "scopes", "50%", "35%", "auto", "min"]
+MODES = ["plain", "tf.recompute_grad", "recompute_grad", "scopes", "auto", "min"]
+KEY = ("suite", "model", "variant")
 
 
 def _mode(text: str) -> str:
@@ -34,86 +34,78 @@ def _mode(text: str) -> str:
     return text
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(suites: Sequence[str], models: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=["models", "depth", "build"], help="default: all, or models if any are picked")
-    add("--models", nargs="+", metavar="MODEL", help="default: all in tools/benchmark_models.py")
-    add("--modes", nargs="+", type=_mode, metavar="MODE", help=f"default: {' '.join(MODES).replace('%', '%%')}")
+    add("--suites", nargs="+", choices=suites, help="default: models, or for each of --models the first that has it")
+    add("--models", nargs="+", choices=models, metavar="MODEL", help=f"any of {', '.join(models)}")
+    add("--variants", nargs="+", metavar="VARIANT", help="only these runtimes or backends, as the tables name them")
+    add("--modes", nargs="+", type=_mode, metavar="MODE", help=f"a percentage, or any of {', '.join(MODES)}")
     add("--repeats", type=int, default=3, help="steps to take the highest peak from (default: 3)")
     add("--timed-repeats", type=int, default=5, help="steps to take the least time from (default: 5)")
     add("--no-timing", dest="timed_repeats", action="store_const", const=0, help="measure memory only")
-    add("--depths", nargs="+", type=int, default=[64, 256, 1024], help="depth suite: the chains' layers")
-    add("--scope-depths", nargs="*", type=int, default=[5000], help="build suite: ops on the scope's longest path")
-    add("--ops", nargs="*", type=int, default=[9000, 90000], help="build suite: the planned graphs' sizes")
-    add("--load", nargs="+", type=Path, metavar="JSON", help="report earlier runs; a later file's row wins")
-    add("--json", type=Path, help="write every figure here")
+    add("--small", action="store_true", help="use the small version of each model that has one, with no targets")
+    add("--json", type=Path, help="write every figure here, after each model")
+    add("--resume", action="store_true", help="measure only what --json lacks, or has as a failure")
+    add("--load", nargs="+", type=Path, default=[], metavar="JSON", help="report earlier runs; a later file's row wins")
+    add("--write", action="store_true", help="replace the tables of these suites in docs/benchmarks.md")
     add("--plot", type=Path, help="draw memory against time here (needs matplotlib)")
     return parser
 
 
-def _run(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Iterator[Row]:
-    measure.enable_statistics()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    from tools import benchmark_runs
-    from tools.benchmark_models import MODELS
-
-    names = arguments.models or list(MODELS)
-    if unknown := [name for name in names if name not in MODELS]:
-        parser.error(f"no model is named {unknown[0]!r}; choose from {', '.join(MODELS)}")
-    suites = arguments.suites or (["models"] if arguments.models or arguments.modes else ["models", "depth", "build"])
-    modes = arguments.modes or MODES
-    if "models" in suites:
-        for name in names:
-            yield from benchmark_runs.compare_modes(
-                name, MODELS[name], modes, arguments.repeats, arguments.timed_repeats
-            )
-    if "depth" in suites:
-        for depth in arguments.depths:
-            yield benchmark_runs.least_memory_by_depth(depth, arguments.repeats)
-    if "build" in suites:
-        for ops in arguments.scope_depths:
-            yield benchmark_runs.deep_scope_time(ops)
-        budgets = [mode for mode in arguments.modes or ["auto", "50%"] if mode in ("auto", "min") or "%" in mode]
-        for ops in arguments.ops:
-            for mode in budgets:
-                yield benchmark_runs.planning_time(ops, mode)
-
-
-def _machine() -> str:
-    import tensorflow as tf
-
-    return f"TensorFlow {tf.__version__} on {measure.default_device()}, {os.cpu_count()} {platform.machine()} cores"
+def _jobs(arguments: argparse.Namespace, suites: dict) -> Iterator[tuple[str, str, str]]:
+    homes = {model: name for name, suite in reversed(suites.items()) for model in suite.models}
+    for name, suite in suites.items():
+        if arguments.suites or not arguments.models:
+            chosen = suite.models if name in (arguments.suites or ["models"]) else []
+        else:
+            chosen = [model for model in suite.models if homes[model] == name]
+        for model in (model for model in chosen if model in (arguments.models or chosen)):
+            yield from ((name, model, v) for v in suite.variants if v in (arguments.variants or suite.variants))
 
 
 def _load(paths: Sequence[Path]) -> list[Row]:
     rows = [row for path in paths for row in json.loads(path.read_bytes())]
-    return list({(row["suite"], row["model"], row["mode"], row.get("depth")): row for row in rows}.values())
+    return list({(*map(row.get, KEY), row["mode"]): row for row in rows}.values())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    # These load TensorFlow. Each new process imports this file again, and must get its settings before that.
+    from tools.benchmarks import registry, report, targets
+
+    parser = _parser([*registry.SUITES], [*registry.MODELS])
     arguments = parser.parse_args(argv)
+    jobs = [] if arguments.load else [*_jobs(arguments, registry.SUITES)]
+    if not (jobs or arguments.load):
+        parser.error("none of the suites has such a model and variant")
     if arguments.plot and not arguments.timed_repeats:
         parser.error("--plot needs step times, so it does not go with --no-timing")
-    rows: list[Row] = []
-    for row in _load(arguments.load) if arguments.load else _run(arguments, parser):
-        if not arguments.load:
-            row["machine"] = _machine()
-            print(row["suite"], row["model"], row["mode"], _progress(row), file=sys.stderr)
-        rows.append(row)
-        if arguments.json:  # after every row, so that a run that is cut short loses little
+    if arguments.resume and not arguments.json:
+        parser.error("--resume needs --json")
+    rows = _load(arguments.load)
+    if arguments.resume and arguments.json.exists():
+        rows = [row for row in _load([arguments.json]) if "error" not in row]
+    settings = Settings(arguments.modes, arguments.repeats, arguments.timed_repeats, arguments.small)
+    for job in (job for job in jobs if not any(job == tuple(map(row.get, KEY)) for row in rows)):
+        print(*job, file=sys.stderr)
+        try:
+            measured = ruler.in_new_process(registry.SUITES[job[0]].variants[job[2]], registry.run, *job, settings)
+        except Exception as error:  # a crash must not end a long run
+            traceback.print_exc()
+            measured = [{"mode": "plain", "error": ruler.describe(error)}]
+        rows += [{**dict(zip(KEY, job)), "small": settings.small, **row} for row in measured]
+        if arguments.json:
             arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
-    print(*dict.fromkeys(row["machine"] for row in rows), benchmark_report.markdown(rows), sep="\n\n")
+    checks = [*targets.checks(rows)]
+    print(*dict.fromkeys(row["machine"] for row in rows if "machine" in row), report.markdown(rows, checks), sep="\n\n")
+    if arguments.write:
+        page = ROOT / "docs" / "benchmarks.md"
+        page.write_text(report.with_tables(page.read_text(encoding="utf-8"), rows), encoding="utf-8")
     if arguments.plot:
-        if not any("time_ratio" in row for row in rows):
-            parser.error("--plot needs step times, and these results have none")
-        benchmark_report.plot(rows, arguments.plot)
-    return int(any(check.target == "gradient error" and not check.met for check in benchmark_report.checks(rows)))
-
-
-def _progress(row: Row) -> str:
-    return f"{row['peak_bytes'] / benchmark_report.MIB:.1f} MiB" if "peak_bytes" in row else row.get("raises", "")
+        if not any("time_ratio" in row and row["suite"] == "models" for row in rows):
+            parser.error("--plot needs step times of the suite models, and these results have none")
+        report.plot([row for row in rows if row["suite"] == "models"], arguments.plot)
+    return int(any(check.is_required and not check.met for check in checks))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tools.zoo_models import MODELS
+from tools.benchmarks.zoo_models import MODELS
 
 # XLA cannot compile the plain step of this model.
 COMPILED = [name for name in MODELS if name != "ragged-sparse"]

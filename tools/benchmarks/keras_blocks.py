@@ -1,6 +1,4 @@
-"""Peak memory of a Keras training step: plain, with keras.remat, and with gradcheckpoint's recompute.
-
-    KERAS_BACKEND=jax python tools/benchmark_keras_recompute.py
+"""The peak of a Keras training step on any backend: plain, with ``keras.remat``, ``recompute`` or ``enable``.
 
 TensorFlow's figure is its allocator's. PyTorch's is the running sum of its allocator's events. JAX's CPU allocator
 keeps no statistics, so its figure is the temporary memory that XLA assigns to the compiled step.
@@ -8,20 +6,18 @@ keeps no statistics, so its figure is the temporary memory that XLA assigns to t
 
 from __future__ import annotations
 
-import argparse
 import itertools
 from typing import Any
 
+import keras
+import numpy as np
+
 from gradcheckpoint import measure
+from gradcheckpoint.hosts.keras import enable, recompute
+from tools.benchmarks import ruler
+from tools.benchmarks.ruler import Row, Settings
 
-measure.enable_statistics()
-
-import keras  # noqa: E402
-import numpy as np  # noqa: E402
-
-from gradcheckpoint.hosts.keras import recompute  # noqa: E402
-
-KINDS = ("plain", "keras.remat", "ours")
+BATCH, WIDTH = 2048, 128
 
 
 class Block(keras.Layer):
@@ -48,8 +44,10 @@ class Block(keras.Layer):
 def build(kind: str, blocks: int, width: int, jit_compile: bool = False) -> keras.Model:
     keras.utils.set_random_seed(0)
     layers = [Block(width, remat=kind == "keras.remat") for _ in range(blocks)]
-    model = keras.Sequential([keras.Input([width]), *(map(recompute, layers) if kind == "ours" else layers)])
+    model = keras.Sequential([keras.Input([width]), *(map(recompute, layers) if kind == "recompute" else layers)])
     model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=jit_compile or keras.backend.backend() == "jax")
+    if kind == "auto":
+        enable(model, memory=kind)
     return model
 
 
@@ -95,32 +93,24 @@ def _torch_peak(model: keras.Model, x: Any) -> int:
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--blocks", type=int, default=20)
-    parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--batch", type=int, default=2048)
-    parser.add_argument("--jit-compile", action="store_true")
-    options = parser.parse_args()
-
-    print(f"{keras.backend.backend():<12} {'peak, MiB':>10} {'share':>6}  largest difference from plain after a step")
-    expected = None
-    for kind in KINDS:
+def compare(variant: str, settings: Settings, blocks: int) -> list[Row]:
+    """Return a row for each kind, with the largest difference of its weights from the plain ones after one step."""
+    # XLA takes a step's memory in one piece, and may be handed a larger one that is free. So the least comes first.
+    kinds = [*["auto"] * (keras.backend.backend() == "tensorflow"), "recompute", "keras.remat", "plain"]
+    rows, weights = [], {}
+    for kind in kinds:
         try:
-            model = build(kind, options.blocks, options.width, options.jit_compile)
-            x = batch_for(model, options.batch)
+            model = build(kind, blocks, WIDTH, jit_compile=variant == "xla")
+            x = batch_for(model, BATCH)
             model.train_on_batch(x, x)
-            weights = model.get_weights()
-            size = peak(model, options.batch)
+            weights[kind] = model.get_weights()
+            rows.append({"mode": kind, "peak_bytes": peak(model, BATCH)})
         except Exception as error:
             if kind != "keras.remat":
                 raise
-            print(f"{kind:<12} raises {type(error).__name__}")
-            continue
-        expected = expected or (size, weights)
-        difference = max(np.abs(a - b).max() for a, b in zip(weights, expected[1]))
-        print(f"{kind:<12} {size / 2**20:>10.1f} {size / expected[0]:>6.2f}  {difference:.1e}")
-
-
-if __name__ == "__main__":
-    main()
+            rows.append({"mode": kind, "raises": ruler.describe(error)})
+    for row in (row for row in rows if "peak_bytes" in row):
+        row["peak_share"] = row["peak_bytes"] / rows[-1]["peak_bytes"]
+        error = ruler.gradient_error(weights[row["mode"]], weights["plain"])
+        row["difference" if row["mode"] == "keras.remat" else "gradient_error"] = error
+    return rows[::-1]

@@ -49,13 +49,16 @@ class Variables:
 @dataclasses.dataclass(frozen=True)
 class Model:
     build: Callable[[Variables], Forward]
-    #: Fed inputs. The first dimension of each is unknown to the graph.
+    #: Fed inputs. The first dimension of each is unknown to the graph, unless ``knows_batch``.
     feeds: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     #: A step fetches every gradient, or each one's sum (which frees it, as an optimizer does), or runs Adam.
     step: Literal["gradients", "sums", "adam"] = "gradients"
     draws_randomly: bool = False
     #: Only a scope replays a draw, so a model that is about weight noise keeps its scopes under ``memory=``.
     always_scoped: bool = False
+    knows_batch: bool = False
+    #: The modes to measure, in place of those of the suite.
+    modes: Sequence[str] | None = None
 
 
 def _mean_square(x: tf.Tensor) -> tf.Tensor:
@@ -196,7 +199,7 @@ def densenet(make: Variables, depth: int = 20, batch: int = 8, size: int = 48, g
 
 
 @contextlib.contextmanager
-def _control_flow(functional: bool) -> Iterator[None]:
+def control_flow(functional: bool) -> Iterator[None]:
     switch = {True: tf.compat.v1.enable_control_flow_v2, False: tf.compat.v1.disable_control_flow_v2}
     before = tf.compat.v1.control_flow_v2_enabled()
     switch[functional]()
@@ -219,7 +222,7 @@ def noise(make: Variables, depth: int = 24, batch: int = 64, width: int = 1024, 
             return tf.cond(training, lambda: w * (tf.floor(0.9 + tf.random.uniform(w.shape)) / 0.9), lambda: w)
 
         h = tf.identity(x)
-        with _control_flow(functional):
+        with control_flow(functional):
             for kernel in kernels:
                 h = tf.tanh(h @ block(drop)(block(add_noise)(tf.convert_to_tensor(kernel))))
         return _mean_square(h)
@@ -329,6 +332,21 @@ def uneven(make: Variables, rows: int = 2048, repeats: int = 4) -> Forward:
 def _noise_model(functional: bool) -> Model:
     build = functools.partial(noise, functional=functional)
     return Model(build, {"training": np.array(True)}, "sums", draws_randomly=True, always_scoped=True)
+
+
+def narrow_chain(depth: int, small: bool) -> Model:
+    """A chain whose activations have 1 MiB, and whose weights' gradients, which must grow with depth, hardly count."""
+    return Model(functools.partial(chain, depth=depth // 4 if small else depth, rows=16384, width=16, per_block=1))
+
+
+def one_deep_scope(small: bool) -> Model:
+    """One scope whose longest path has 5,000 ops."""
+    depth = 50 if small else 2500
+    return Model(functools.partial(chain, depth=depth, rows=256, width=16, per_block=depth), modes=["scopes"])
+
+
+def deep_transformer(depth: int, small: bool) -> Model:
+    return Model(functools.partial(transformer, depth=2 if small else depth))
 
 
 _SOURCE, _TARGET = np.random.default_rng(0).integers(0, 1000, (2, 12, 128), dtype=np.int32)

@@ -1,11 +1,7 @@
-"""Trains the RETURNN examples through `python -m returnn`, with and without gradcheckpoint, and measures every step.
-
-python tools/benchmark_returnn.py [--models conformer] [--modes returnn ours]
-"""
+"""Trains the RETURNN examples through ``python -m returnn``, with and without gradcheckpoint, and measures them."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import os
@@ -18,18 +14,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
-MODELS = {name: f"returnn_{name}.py" for name in ("conformer", "blstm", "attention", "frontend")}
-MODELS["linear"] = "returnn_config.py"
+from tools.benchmarks.ruler import Row, Settings
+
+ROOT = Path(__file__).resolve().parents[2]
+CONFIGS = {name: f"returnn_{name}.py" for name in ("conformer", "blstm", "attention", "frontend")}
+CONFIGS["linear"] = "returnn_config.py"
 # What stands in place of a config's call of install().
 MODES = {
-    "returnn": "reports = without_install()",
-    "ours": r"reports = \g<0>",
+    "plain": "reports = without_install()",
+    "install": r"reports = \g<0>",
     "auto": 'reports = install(memory="auto")',
 }
 PROLOGUE = f"""import sys
 sys.path.append({str(ROOT)!r})
-from tools.benchmark_returnn import without_install, watch
+from tools.benchmarks.returnn_runs import without_install, watch
 watch(config)
 """
 
@@ -82,27 +80,17 @@ def train(source: str, mode: str, folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / "steps.jsonl").read_text().splitlines()]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--modes", nargs="+", choices=list(MODES), default=["returnn", "ours"])
-    parser.add_argument("--add", default="", metavar="LINE", help="a line to add at the end of each config")
-    arguments = parser.parse_args()
-    for name in arguments.models:
-        source = f"{(ROOT / 'examples' / MODELS[name]).read_text()}{arguments.add}\n"
-        for mode in arguments.modes:
-            with tempfile.TemporaryDirectory() as folder:
-                steps = train(source, mode, Path(folder))
-            first, later = steps[0]["peak"] / 2**20, max(step["peak"] for step in steps[1:]) / 2**20
-            predicted = "".join(
-                f", predicted {after / 2**20:.0f} (plain {before / 2**20:.0f})"
-                for before, after in steps[0]["predicted"]
-            )
-            losses = " ".join(f"{step['loss']:.6g}" for step in steps[:6])
-            seconds = min(step["seconds"] for step in steps)
-            peaks = f"MiB: first {first:.0f}, later {later:.0f}{predicted}"
-            print(f"{name:<10}{mode:<8} {peaks}; {seconds:.2f} s; losses {losses}", flush=True)
+def source_of(name: str, small: bool) -> str:
+    return (ROOT / "examples" / CONFIGS[name]).read_text(encoding="utf-8")
 
 
-if __name__ == "__main__":
-    main()
+def measure(source: str, variant: str, settings: Settings) -> list[Row]:
+    """Return a row for RETURNN's own run, one for the config's call of ``install``, and one for ``auto`` if asked."""
+    rows = []
+    for mode in ["plain", "install", *{"auto"}.intersection(settings.modes or ())]:
+        with tempfile.TemporaryDirectory() as folder:
+            first, *later = steps = train(source, mode, Path(folder))
+        row = {"mode": mode, "first_bytes": first["peak"], "peak_bytes": max(step["peak"] for step in later)}
+        row.update(step_seconds=min(step["seconds"] for step in steps), losses=[step["loss"] for step in steps[:6]])
+        rows.append({**row, "predicted_bytes": first["predicted"][0][1]} if first["predicted"] else row)
+    return rows

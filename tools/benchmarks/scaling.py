@@ -1,21 +1,15 @@
-"""Check that time and memory grow linearly: each stage at a usual size of network, and at ten times that.
-
-    python tools/benchmark_scaling.py
-    python tools/benchmark_scaling.py --networks skips loops --stages parse auto --only time
+"""How the time and the memory of each stage grow, from a usual size of network to ten times that.
 
 Time is this process's CPU time. Memory is the peak of Python's and NumPy's allocations, in a run of its own, as tracing
-them is slow. The exit status is 1 if either grows more than twice as much as the network.
+them is slow.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import gc
 import json
 import multiprocessing
-import os
-import sys
 import tempfile
 import time
 import tracemalloc
@@ -23,14 +17,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import gradcheckpoint
-from gradcheckpoint.sizes import format_bytes
+from tools.benchmarks.ruler import Row, Settings
 
 FACTOR = 10
-MOST_GROWTH = 2 * FACTOR  # n log n grows about 15 times, and n squared 100 times
-MEASURES = ("time", "memory")
 STAGES = ("parse", "build", "scopes", "auto", "budget")
 
 Layers = dict[str, dict[str, Any]]
@@ -149,42 +139,19 @@ def works(layers: Layers, stages: Sequence[str]) -> Iterator[tuple[str, Work]]:
         yield from rewrites(False, planned)
 
 
-def _row(name: str, stage: str, measure: str, usual: float, large: float) -> str:
-    shown = "".join(f"{f'{cost:.4f} s' if measure == 'time' else format_bytes(cost):>12}" for cost in (usual, large))
-    verdict = "  ABOVE LINEAR" if large > MOST_GROWTH * usual else ""
-    return f"{name:<7}{stage:<8}{measure:<7}{shown}{large / usual:>7.1f}x{verdict}"
+def network(name: str, small: bool) -> tuple[Callable[[int], Layers], int]:
+    """Return the function that makes a network's layers, and their usual number."""
+    make, size = NETWORKS[name]
+    return make, 2 if small else size
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS), help="default: all")
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
-    parser.add_argument("--layers", type=int, metavar="N", help="the usual size, in place of each network's own")
-    parser.add_argument("--only", choices=MEASURES, help="default: both")
-    arguments = parser.parse_args(argv)
-    if arguments.layers is not None and arguments.layers < 1:
-        parser.error("--layers must be at least 1")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
-    status = 0
-    for name in arguments.networks:
-        make, size = NETWORKS[name]
-        size = arguments.layers or size
-        for _, work in works(make(3), arguments.stages):  # imports and caches must not count for the usual size
-            work()
-        usual, large = (
-            {
-                (stage, measure): _cost(measure, stage, work)
-                for stage, work in works(make(layers), arguments.stages)
-                for measure in ([arguments.only] if arguments.only else MEASURES)
-            }
-            for layers in (size, FACTOR * size)
-        )
-        for key in usual:
-            print(_row(name, *key, usual[key], large[key]), flush=True)
-            status |= large[key] > MOST_GROWTH * usual[key]
-    return status
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def measure(sized: tuple[Callable[[int], Layers], int], variant: str, settings: Settings) -> list[Row]:
+    """Return a row for each stage. ``variant`` is ``time`` or ``memory``."""
+    make, size = sized
+    for _, work in works(make(3), STAGES):  # imports and caches must not count for the usual size
+        work()
+    usual, large = (
+        {stage: _cost(variant, stage, work) for stage, work in works(make(layers), STAGES)}
+        for layers in (size, FACTOR * size)
+    )
+    return [{"mode": stage, "cost": cost, "growth": cost / usual[stage]} for stage, cost in large.items()]

@@ -120,7 +120,7 @@ def _whisper(small: bool) -> Case:
     import keras
     from keras_hub import models
 
-    from tools import zoo_whisper
+    from tools.benchmarks import zoo_whisper
 
     if small:
         backbone = models.WhisperBackbone(256, num_layers=2, num_heads=2, hidden_dim=32, intermediate_dim=128)
