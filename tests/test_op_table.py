@@ -2,11 +2,13 @@
 
 import pytest
 import tensorflow as tf
-from by_hand import Builder
+from by_hand import CPU, Builder
 from support import Setting, copies, feed, mean_square, session, v1
 from tensorflow.python.framework import op_def_registry, ops
 
 import gradcheckpoint
+from gradcheckpoint.analysis.keeps import find_keeps
+from gradcheckpoint.analysis.view import View
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.edit.replay import TWINS
 from gradcheckpoint.ops import facts
@@ -20,8 +22,8 @@ DEFINITIONS = {name: definition for name in sorted(NAMES) if (definition := op_d
 def may_be_copied(type_):
     """Ask the planner, not the table."""
     step = Builder()
-    result = step.op("op", type_, step.op("h", "Tanh", step.feed("x")))
-    return result.node not in step.view(result).kept
+    result = step.op("op", type_, step.feed("x"))
+    return result.node not in find_keeps(View(step.graph(), CPU, frozenset(step.nodes)))
 
 
 def holds_state(definition):
