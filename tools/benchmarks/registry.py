@@ -52,8 +52,7 @@ SUITES = {
         partial(runs.compare, ["tf.recompute_grad", "scopes", "50%", "35%", "auto", "min"]), [*models.MODELS]
     ),
     "functions": Suite(
-        # XLA takes a step's memory in one piece, and may be handed a larger one that is free. So the least comes first.
-        partial(runs.compare, ["auto", "recompute_grad", "tf.recompute_grad", "plain"]),
+        partial(runs.compare, ["tf.recompute_grad", "recompute_grad", "auto"]),
         ["chain", "transformer"],
         {runtime: {} for runtime in runs.RUNTIMES},
     ),

@@ -71,7 +71,7 @@ def compare(
         reference = None if mode == "plain" else twin_of(mode) if twin_of else gradients["plain"]
         if reference is not None:
             rows[mode]["gradient_error"] = gradient_error(gradients[mode], reference)
-    return [rows.pop("plain"), *rows.values()]
+    return [*rows.values()]
 
 
 def dense(gradient: Any) -> np.ndarray:

@@ -180,9 +180,11 @@ def compare(modes: Sequence[str], model: Model, runtime: str, settings: Settings
         block = _block_and_options(model, mode)[0]
         return gradients_under(block) if runtime == "session" and block in (_scoped, _unwrapped) else None
 
-    modes = modes if "plain" in modes else ["plain", *modes]
-    steps = {mode: functools.partial(_open_step, model, runtime, mode) for mode in modes}
-    return ruler.compare(steps, settings, twin_of if model.draws_randomly else None)
+    modes = list(dict.fromkeys(["plain", *modes]))
+    # XLA takes a step's memory in one piece, and may be handed a larger one that is free. So the least comes first.
+    steps = {m: functools.partial(_open_step, model, runtime, m) for m in (modes[::-1] if runtime == "xla" else modes)}
+    rows = ruler.compare(steps, settings, twin_of if model.draws_randomly else None)
+    return sorted(rows, key=lambda row: modes.index(row["mode"]))
 
 
 def compare_pair(models: Mapping[str, Model], runtime: str, settings: Settings) -> list[Row]:
