@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.keras.layers.legacy_rnn.rnn_cell_impl import LSTMCell  # Keras 3 has no v1 cells
 
 import gradcheckpoint
-from tools.benchmarks.models import Block, Forward, Model, Variables, control_flow
+from tools.benchmarks.models import Block, Forward, Model, Variables
 
 v1 = tf.compat.v1
 BATCH, UNITS = 256, 128
@@ -47,6 +47,8 @@ def encode(cell: WrappedCell, x: tf.Tensor, layout: str) -> tf.Tensor:
 
 def dynamic_rnn(layout: str, flow: str, small: bool) -> Model:
     """The loss is the mean squared output, over 1,000 steps if the loop stands alone and 128 otherwise."""
+    # The gradient needs this setting too, so it stays on for the model's whole process.
+    (v1.enable_control_flow_v2 if flow == "functional" else v1.disable_control_flow_v2)()
 
     def build(make: Variables) -> Forward:
         cell = WrappedCell(UNITS, initializer=v1.glorot_uniform_initializer(seed=1))
@@ -54,8 +56,7 @@ def dynamic_rnn(layout: str, flow: str, small: bool) -> Model:
         make.trainable += cell.trainable_variables
 
         def forward(block: Block, x: tf.Tensor) -> tf.Tensor:
-            with control_flow(flow == "functional"):
-                return tf.reduce_mean(tf.square(block(encode)(cell, x, layout)))
+            return tf.reduce_mean(tf.square(block(encode)(cell, x, layout)))
 
         return forward
 

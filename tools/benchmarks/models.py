@@ -199,7 +199,7 @@ def densenet(make: Variables, depth: int = 20, batch: int = 8, size: int = 48, g
 
 
 @contextlib.contextmanager
-def control_flow(functional: bool) -> Iterator[None]:
+def _control_flow(functional: bool) -> Iterator[None]:
     switch = {True: tf.compat.v1.enable_control_flow_v2, False: tf.compat.v1.disable_control_flow_v2}
     before = tf.compat.v1.control_flow_v2_enabled()
     switch[functional]()
@@ -222,7 +222,7 @@ def noise(make: Variables, depth: int = 24, batch: int = 64, width: int = 1024, 
             return tf.cond(training, lambda: w * (tf.floor(0.9 + tf.random.uniform(w.shape)) / 0.9), lambda: w)
 
         h = tf.identity(x)
-        with control_flow(functional):
+        with _control_flow(functional):
             for kernel in kernels:
                 h = tf.tanh(h @ block(drop)(block(add_noise)(tf.convert_to_tensor(kernel))))
         return _mean_square(h)
