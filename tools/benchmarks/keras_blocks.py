@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from gradcheckpoint import measure
-from gradcheckpoint.hosts.keras import enable, recompute
+from gradcheckpoint.hosts import keras as host
 from tools.benchmarks import ruler
 from tools.benchmarks.ruler import Row, Settings
 
@@ -44,10 +44,10 @@ class Block(keras.Layer):
 def build(kind: str, blocks: int, width: int, jit_compile: bool = False) -> keras.Model:
     keras.utils.set_random_seed(0)
     layers = [Block(width, remat=kind == "keras.remat") for _ in range(blocks)]
-    model = keras.Sequential([keras.Input([width]), *(map(recompute, layers) if kind == "recompute" else layers)])
+    model = keras.Sequential([keras.Input([width]), *(map(host.recompute, layers) if kind == "recompute" else layers)])
     model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=jit_compile or keras.backend.backend() == "jax")
     if kind == "auto":
-        enable(model, memory=kind)
+        host.enable(model, memory=kind)  # This loads TensorFlow, which the other kinds do without.
     return model
 
 
