@@ -227,12 +227,17 @@ def test_only_a_size_can_be_a_total(memory):
         parse_options(memory)
 
 
+def loss_with_shuffles():
+    """No plan can drop the result of a shuffle."""
+    h, w = feed(ROWS, WIDTH)[0], PLANNED.variable(WIDTH, WIDTH)
+    for _ in range(12):
+        h = tf.tanh(h @ w) * tf.random.shuffle(tf.ones([ROWS, WIDTH]))
+    return mean_square(h)
+
+
 def test_the_error_names_the_line_behind_the_floor():
     with PLANNED.graph():
-        h, w = feed(ROWS, WIDTH)[0], PLANNED.variable(WIDTH, WIDTH)
-        for _ in range(12):
-            h = tf.tanh(h @ w) * tf.random.shuffle(tf.ones([ROWS, WIDTH]))
-        loss = mean_square(h)
+        loss = loss_with_shuffles()
         message = str(refused(loss, adam(loss), memory=1))
     assert f"cannot be replayed (made at {__file__}:" in message
     assert "MiB  tensors that cannot be recomputed" in message.partition("what would lower it:")[2].splitlines()[1]
@@ -309,10 +314,7 @@ def test_the_command_finds_the_largest_batch_of_a_config(tmp_path):
 
 def test_the_report_says_what_is_on_the_device_at_the_peak():
     with PLANNED.graph():
-        h, w = feed(ROWS, WIDTH)[0], PLANNED.variable(WIDTH, WIDTH)
-        for _ in range(12):
-            h = tf.tanh(h @ w) * tf.random.shuffle(tf.ones([ROWS, WIDTH]))
-        loss = mean_square(h)
+        loss = loss_with_shuffles()
         report = analyze(loss, adam(loss), memory="min")
     parts = {entry.name: entry for entry in report.floor}
     assert report.floor[0].name == "tensors that cannot be recomputed"

@@ -23,7 +23,6 @@ from gradcheckpoint.analysis.view import View
 from gradcheckpoint.errors import BudgetError, GradientError
 from gradcheckpoint.front import microbatches
 from gradcheckpoint.front.budgets import Budget, budget_of, check_sizes, doubts, too_little_room
-from gradcheckpoint.front.options import Memory, Options
 from gradcheckpoint.front.request import Analysis, Request
 from gradcheckpoint.ir.graph import Graph, Node
 from gradcheckpoint.ir.loops import Loop, all_loops, loops_in
@@ -105,10 +104,8 @@ def spare_bytes(request: Request) -> tuple[int, list[str]]:
             least = replace(planner, budget=replace(budget, nbytes=0)).best().after.peak
         except BudgetError as error:
             least = error.minimum
-    return max(budget.nbytes - least, 0), [
-        *doubts(planner.request, planner.view, budget),
-        *too_little_room(budget, best.after.peak, best.room),
-    ]
+    risks = doubts(planner.request, planner.view, budget) + too_little_room(budget, best.after.peak, best.room)
+    return max(budget.nbytes - least, 0), risks
 
 
 def _planner_for(request: Request, tick: Callable[[], object]) -> tuple[_Planner, microbatches.Inside | None]:
@@ -125,8 +122,7 @@ def _planner_for(request: Request, tick: Callable[[], object]) -> tuple[_Planner
 
 def plain_peak(request: Request) -> int:
     """Return the predicted peak of the step as it is, which takes far less time than a plan."""
-    memory = request.options.memory and Memory(goal="auto")
-    request = replace(request, options=Options(memory, shapes=request.options.shapes, device=request.options.device))
+    request = replace(request, options=replace(request.options, scopes=(), keep=()))
     machine = machine_for(request.options.device)
     return as_it_is(_analyze(request, _read(request, machine), machine)).peak
 

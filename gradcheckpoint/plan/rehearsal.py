@@ -57,8 +57,10 @@ class Rehearsals:
         """Do the same for the step of ``view`` as it is."""
         if not self._matters(as_it_is):
             return as_it_is.peak
-        written = Timeline(Schedule.of(replace(view, sizes=as_it_is.view.sizes), view.nodes))
-        return max(room_needed(spell_out(written)), as_it_is.peak)
+        if as_it_is not in self._rooms:
+            written = Timeline(Schedule.of(replace(view, sizes=as_it_is.view.sizes), view.nodes))
+            self._rooms[as_it_is] = max(room_needed(spell_out(written)), as_it_is.peak)
+        return self._rooms[as_it_is]
 
     def _matters(self, timeline: Timeline) -> bool:
         if self._budget is None or timeline.view.machine.compiles:  # XLA places its buffers when it compiles

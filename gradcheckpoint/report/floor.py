@@ -13,6 +13,7 @@ from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.timeline import Timeline, Value
 from gradcheckpoint.report.data import Entry, Report
 from gradcheckpoint.report.reasons import in_words
+from gradcheckpoint.report.text import floor_rows
 from gradcheckpoint.sizes import format_bytes
 from gradcheckpoint.tf import marks
 
@@ -50,12 +51,11 @@ def budget_error(least: Timeline, budget: int, minimum: int, resident: Resident 
         asked = f"a total of {format_bytes(budget + sum(resident))}"
         needed = f'a total of {format_bytes(total)} (memory="{total} total")'
     largest = "".join(_line(view, value) for value in values[:8])
-    parts = _parts(least, resident or Resident())[:3]
-    floor = [f"\n  {format_bytes(nbytes):>10}  {name}. {remedy}." for (name, remedy), nbytes, _ in parts]
+    floor = [Entry(name, (), nbytes, remedy) for (name, remedy), nbytes, _ in _parts(least, resident or Resident())]
     return BudgetError(
         f"no plan fits in {asked}: the least budget that can be met is {needed}. The largest of the {len(values)} "
-        f"tensors that are alive at that plan's peak:{largest}\nWhat takes the most, and what would lower it:"
-        + "".join(floor),
+        f"tensors that are alive at that plan's peak:{largest}\nWhat takes the most, and what would lower it:\n"
+        + "\n".join(floor_rows(floor)),
         minimum,
     )
 

@@ -59,9 +59,14 @@ def remarks(report: Report) -> list[str]:
     return [*report.notes, *islice(parts, _FLOOR_ROWS)]
 
 
+def floor_rows(floor: Sequence[Entry]) -> list[str]:
+    """Return a row for each of the largest parts of a floor."""
+    return [f"  {format_bytes(entry.bytes):>10}  {entry.name}. {entry.reason}." for entry in floor[:_FLOOR_ROWS]]
+
+
 def _floor(report: Report) -> list[str]:
-    rows = [f"  {format_bytes(entry.bytes):>10}  {entry.name}. {entry.reason}." for entry in report.floor[:_FLOOR_ROWS]]
-    return ["what takes the most at the peak, and what would lower it", *rows] if rows else []
+    title = "what takes the most at the peak, and what would lower it"
+    return [title, *floor_rows(report.floor)] if report.floor else []
 
 
 def _top(report: Report) -> list[str]:

@@ -7,7 +7,6 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import tensorflow as tf
 
 import gradcheckpoint
@@ -59,11 +58,12 @@ def of_zoo(case: Case, variant: str, settings: Settings) -> list[Row]:
     import keras
 
     from gradcheckpoint.hosts.keras import enable
+    from gradcheckpoint.hosts.keras.comparison import as_tensor
 
     model = case.model
     model.compile(keras.optimizers.SGD(0.0), jit_compile=variant == "xla", **case.settings)
     model.optimizer.build(model.trainable_variables)
-    x, y = tf.nest.map_structure(lambda v: tf.constant(v) if isinstance(v, np.ndarray) else v, (case.x, case.y))
+    x, y = tf.nest.map_structure(as_tensor, (case.x, case.y))
     # The method of a KerasHub task would first preprocess the batch, which is already what the layers take.
     step = functools.partial(keras.Model.train_on_batch, model, x, y)
     reports = enable(model, memory="min")

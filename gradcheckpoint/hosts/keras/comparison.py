@@ -56,7 +56,7 @@ def compare(
     # Loss scaling skips the first steps if they overflow, and there would be no update to compare.
     model.compile(keras.optimizers.SGD(0.0), auto_scale_loss=False, **settings)
     start = [variable.numpy() for variable in model.variables]
-    x, y = tf.nest.map_structure(_as_tensor, (x, y))
+    x, y = tf.nest.map_structure(as_tensor, (x, y))
 
     progress("tracing the plain step")
     with blaming_the_model("the model does not train, even without checkpointing"):
@@ -127,7 +127,7 @@ class _Trainer:
         return update
 
 
-def _as_tensor(value: Any) -> Any:
+def as_tensor(value: Any) -> Any:
     """Convert an array once, so that its copy does not count towards the peak of every step."""
     return tf.constant(value) if isinstance(value, np.ndarray) else value
 
