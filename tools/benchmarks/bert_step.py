@@ -1,21 +1,19 @@
-"""One training step of BERT-base, with dropout and gradient clipping, under a fixed limit of the CPU allocator.
+"""The largest batch of BERT-base, with dropout and gradient clipping, that trains on a device of a fixed size.
 
-The limit covers everything: weights, Adam's moments, gradients and activations. Needs bert-tensorflow.
+The size covers everything: weights, Adam's moments, gradients and activations. Needs bert-tensorflow.
 """
 
 from __future__ import annotations
 
+import itertools
 import sys
 from pathlib import Path
 
 import numpy as np
 
 import gradcheckpoint
-from tools.benchmarks.ruler import Row, Settings
-
-LIMIT = {"TF_CPU_BFC_MEM_LIMIT_IN_MB": "4096"}
-# Each has a batch size and a mode. An allocator's history affects what it can still fit, so each has its own process.
-VARIANTS = {"batch 1": (1, "plain"), "batch 2": (2, "plain"), "batch 16": (16, "auto")}
+from tools.benchmarks import hard_cap
+from tools.benchmarks.ruler import MIB, Row, Settings
 
 
 def sizes(small: bool) -> dict[str, int]:
@@ -24,25 +22,34 @@ def sizes(small: bool) -> dict[str, int]:
 
 
 def measure(config: dict[str, int], variant: str, settings: Settings) -> list[Row]:
+    """Return the largest batch that runs. The plain one is found by trying, and ours is what ``largest_fit`` says."""
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
     from bert_finetune import classification_loss, modeling, optimization, tf
 
-    size, mode = VARIANTS[variant]
+    length, total = (64, 64 * MIB) if settings.small else (512, 6144 * MIB)
     with tf.Graph().as_default():
-        ids = np.random.default_rng(0).integers(
-            1, config["vocab_size"], [size, 64 if settings.small else 512], np.int32
-        )
-        batch = ids, np.ones_like(ids), ids[:, 0] % 2
-        inputs = [tf.placeholder(tf.int32, array.shape) for array in batch]
-        loss = classification_loss(modeling.BertConfig(**config), *inputs)
+        ids, mask, labels = (tf.placeholder(tf.int32, shape) for shape in ([None, length], [None, length], [None]))
+        loss = classification_loss(modeling.BertConfig(**config), ids, mask, labels)
         train_op = optimization.create_optimizer(loss, 2e-5, 100, num_warmup_steps=0, use_tpu=False)
-        if mode != "plain":
-            gradcheckpoint.rewrite(loss, train_op, memory=mode)
-        with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
-            session.run(tf.global_variables_initializer())
+
+        def options(size: int | None) -> dict:
+            shapes = {ids: (size, length), mask: (size, length), labels: (size,)}
+            return {"memory": f"{total} total", "shapes": shapes, "device": "cpu"}
+
+        batches, found = itertools.count(1), {"mode": variant, "error": "the step runs out of memory"}
+        if variant != "plain":
+            batches = [gradcheckpoint.largest_fit(loss, train_op, **options(None))]
+            gradcheckpoint.rewrite(loss, train_op, **options(*batches))
+        with hard_cap.leaving(total), tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
+            ballast = tf.config.experimental.get_memory_info("CPU:0")["current"]
             tf.config.experimental.reset_memory_stats("CPU:0")
-            try:
-                session.run([loss, train_op], dict(zip(inputs, batch)))
-            except tf.errors.ResourceExhaustedError:
-                return [{"mode": mode, "raises": "out of memory"}]
-            return [{"mode": mode, "peak_bytes": tf.config.experimental.get_memory_info("CPU:0")["peak"]}]
+            session.run(tf.global_variables_initializer())
+            for size in batches:
+                tokens = np.random.default_rng(0).integers(1, config["vocab_size"], [size, length], np.int32)
+                try:
+                    session.run([loss, train_op], {ids: tokens, mask: np.ones_like(tokens), labels: tokens[:, 0] % 2})
+                except tf.errors.ResourceExhaustedError:
+                    break
+                peak = tf.config.experimental.get_memory_info("CPU:0")["peak"] - ballast
+                found = {"mode": variant, "batch": size, "peak_bytes": peak}
+    return [found]

@@ -83,7 +83,7 @@ SUITES = {
     "caps": Suite(caps.of_shares, [*models.MODELS], {name: _CAPPED[name] for name in ("onednn", "no-onednn")}),
     "zoo-caps": Suite(caps.of_zoo, [*zoo_models.MODELS], _CAPPED),
     "returnn": Suite(returnn_runs.measure, _named("returnn-")),
-    "bert": Suite(bert_step.measure, ["bert-base"], dict.fromkeys(bert_step.VARIANTS, bert_step.LIMIT)),
+    "bert": Suite(bert_step.measure, ["bert-base"], dict.fromkeys(["plain", "largest_fit"], _CAPPED["no-onednn"])),
     "scaling": Suite(scaling.measure, _named("config-"), {"time": {}, "memory": {}}),
 }
 

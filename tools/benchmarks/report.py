@@ -107,7 +107,7 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
     "zoo": ("zoo", partial(_by_row, _ZOO)),
     **{suite: (suite, partial(_by_mode, _under_cap)) for suite in ("caps", "zoo-caps")},
     "returnn": ("returnn", partial(_by_mode, _first_and_later)),
-    "bert": ("bert", partial(_by_mode, _mib)),
+    "bert": ("bert", partial(_by_row, {"step": "{mode}", "largest batch": "{batch}", "peak, MiB": "{peak_bytes:.0f}"})),
     "scaling": ("scaling", partial(_by_mode, _growth)),
 }
 
