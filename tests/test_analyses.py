@@ -22,7 +22,8 @@ from gradcheckpoint.errors import CheckpointError
 from gradcheckpoint.ir.graph import Graph
 from gradcheckpoint.ir.lint import lint
 from gradcheckpoint.ir.loops import INVARIANT, Iteration, Loop
-from gradcheckpoint.machine.allocator import Allocations, room_in_one_region
+from gradcheckpoint.machine import costs
+from gradcheckpoint.machine.allocator import Allocations, Region
 from gradcheckpoint.machine.model import GPU
 from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.ops.reasons import Reason, Why
@@ -286,6 +287,27 @@ def test_an_input_whose_maximum_a_loop_takes_is_kept():
     assert (
         keep_loop_inputs(dataclasses.replace(view, bodies=bodies))[loop.slots[1].start].reason is Reason.TAKES_EXTREME
     )
+
+
+def room_in_one_region(events):
+    return Region().room_for(events).needed
+
+
+def test_a_variable_that_is_assigned_splits_the_memory_of_the_next_step():
+    variable = -1
+    step = [(0, 8 * MIB), (1, MIB), (0, 0), (1, variable), (1, 0)]
+    region = Region([(variable, MIB)])
+    assert region.room_for(step) == (9 * MIB, 16 * MIB)  # With less, the first tensor would be handed all of it.
+    assert region.room_for([(0, 9 * MIB), (0, 0)]).needed == 18 * MIB
+
+
+@pytest.mark.parametrize(("dtype", "has_workspace"), [("float32", False), ("float16", True), ("float64", True)])
+def test_onednn_spares_a_convolution_its_workspace_only_in_float32(dtype, has_workspace):
+    step = Builder()
+    image, result = (step.op(name, "Placeholder", shape=(4, 16, 16, 8), dtype=dtype) for name in "xy")
+    sizes = step.op("sizes", "Const", shape=(4,), dtype="int32")
+    gradient = step.op("gradient", "Conv2DBackpropFilter", image, sizes, result, shape=(3, 3, 8, 8), dtype=dtype)
+    assert bool(costs.scratch(gradient.node, dataclasses.replace(CPU, has_onednn=True))) == has_workspace
 
 
 def test_the_allocator_hands_out_a_whole_hole_that_nearly_fits():

@@ -50,14 +50,14 @@ def under_caps():
     with hard_cap.leaving(10 * ruler.MIB):
         left = hard_cap.free_bytes()
     small = models.Model(functools.partial(models.chain, depth=48, rows=8192, width=16))
-    rows = caps.of_shares(small, "onednn", ruler.Settings(["50%", "1%"]))
+    rows = [*caps.of_shares(small, "onednn", ruler.Settings(["50%", "1%"]))][1:]
     return left, rows, sum(map(fuzz_graphs.examine_budget, fuzz_graphs.draw(8, seed=1)[:8]), collections.Counter())
 
 
 def test_budgets_hold_under_a_hard_cap_and_on_random_graphs():
     left, (half, refused), tally = ruler.in_new_process(hard_cap.ENVIRONMENT, under_caps)
     assert left == pytest.approx(10 * ruler.MIB, rel=0.01)
-    assert not half["warned"]
+    assert half["fits"] and not half["warned"]
     assert 0.7 * half["budget_bytes"] < half["peak_bytes"] <= half["budget_bytes"]
     assert refused["raises"].startswith("BudgetError")
     assert tally["planned"] and not tally["failed"]

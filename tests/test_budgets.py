@@ -1,10 +1,12 @@
 """A budget holds or says why it might not; totals, ``largest_fit``, and what sets the floor."""
 
+import contextlib
 import json
 
 import numpy as np
 import pytest
 import tensorflow as tf
+from allocator import without_holes
 from saved_graphs import command, config, output, refusal, save
 from support import MIB, Setting, chain, copies, feed, mean_square, peak, session, v1
 
@@ -14,6 +16,7 @@ from gradcheckpoint.front import largest
 from gradcheckpoint.front.options import parse_options
 from gradcheckpoint.front.request import Request
 from gradcheckpoint.tf import private_kernels
+from tools.benchmarks import hard_cap, ruler
 
 pytestmark = pytest.mark.filterwarnings("error::gradcheckpoint.CheckpointWarning")
 PLANNED = Setting(memory="auto")
@@ -54,7 +57,9 @@ def test_a_budget_holds_where_variables_take_memory(model):
         loss = mean_square(model(x))
         train = adam(loss)
         budget = (refused(loss, train, memory=1).minimum + analyze(loss, train, memory="100%").peak_before) // 2
-        report = rewrite(loss, train, memory=budget)
+        # Each update moves the embedding and its slots, so on a full device the holes may take more than this budget.
+        with pytest.warns(CheckpointWarning, match="holes") if model is with_an_embedding else contextlib.nullcontext():
+            report = rewrite(loss, train, memory=budget)
         # A state gets a new buffer in each step, and in some sessions those leave holes that the allocator counts.
         assert min(peak(train, values) for _ in range(3)) <= budget < 0.8 * report.peak_before
 
@@ -166,20 +171,72 @@ def test_under_a_budget_a_scope_is_recomputed_only_as_far_as_needed():
 
 def test_a_total_counts_weights_slots_and_inputs():
     with PLANNED.graph():
-        model = chain(PLANNED, depth=16, rows=1024, width=256)
+        model = chain(PLANNED, depth=16, rows=4096, width=256)
         train = adam(model.loss)
-        report = analyze(model.loss, train, memory="23MiB total")
-        assert (
-            "4.0 MiB of weights, 8.0 MiB of optimizer slots and other variables, 1.0 MiB of inputs" in report.notes[0]
+        report = analyze(model.loss, train, memory="78MiB total")
+        assert report.notes[0].endswith(
+            "4.0 MiB of weights, 8.0 MiB of optimizer slots and other variables, 8.0 MiB of inputs and constants, "
+            "8.0 MiB of initial values leave 50.0 MiB"
         )
-        assert report.notes[0].endswith("leave 10.0 MiB")
-        assert 7 * MIB < report.peak_after < 10 * MIB < report.peak_before
+        assert 28 * MIB < report.peak_after < 50 * MIB < report.peak_before
 
         error = refused(model.loss, train, memory="12MiB total")
         assert "no plan fits in a total of 12.0 MiB" in str(error)
-        assert "it:\n     8.0 MiB  optimizer slots and other variables. Train fewer weights" in str(error)
+        assert "\n     8.0 MiB  optimizer slots and other variables. Train fewer weights" in str(error)
         total = str(error).partition('memory="')[2].partition('"')[0]
         assert analyze(model.loss, train, memory=total).peak_after <= error.minimum
+
+
+INITIAL_VALUES = {
+    "zeros": lambda shape: tf.zeros(shape),
+    "array": lambda shape: np.full(shape, 0.5, np.float32),
+    "drawn": lambda shape: tf.random.normal(shape),
+    "folded": lambda shape: 0.1 * tf.random.stateless_normal(shape, [1, shape[1]]),
+}
+
+
+@pytest.mark.allocator
+@pytest.mark.parametrize("is_resource", [True, False])
+def test_a_total_counts_all_that_stays_on_the_device(is_resource):
+    """A session keeps constant initial values beside the variables, and the constants that Grappler has folded."""
+    for kind, initial_value in INITIAL_VALUES.items():
+        with tf.Graph().as_default():
+            weights = [v1.Variable(initial_value([512, 512 + n]), use_resource=is_resource) for n in range(4)]
+            x = tf.random.normal([1024, 512])
+            loss = tf.add_n([tf.reduce_mean(tf.tanh(x @ weight)) for weight in weights])
+            train = adam(loss)
+            report = analyze(loss, train, memory="1GiB total")
+            counted = sum(entry.bytes for entry in report.floor if "before the step" in entry.reason)
+            with without_holes():
+                before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+                with session() as opened:
+                    opened.run(train)
+                    stays = tf.config.experimental.get_memory_info("CPU:0")["current"] - before
+        assert 0.8 * counted < stays < 1.15 * counted, kind
+
+
+def train_in_the_least_total():
+    """Return the losses of a model whose optimizer assigns new tensors to its variables, as BERT's does."""
+    hard_cap.take_one_region()
+    with tf.Graph().as_default():
+        h, weights = tf.random.normal([1024, 256], seed=1), []
+        for sizes in [(256, 1024), (1024, 256)] * 8:
+            weights.append(v1.Variable(tf.random.normal(sizes, stddev=0.05)))
+            h = tf.tanh(h @ weights[-1])
+        loss, updates = mean_square(h), []
+        for weight, gradient in zip(weights, tf.clip_by_global_norm(tf.gradients(loss, weights), 1.0)[0]):
+            slot = v1.Variable(tf.zeros(weight.shape))
+            momentum = 0.9 * slot + gradient
+            updates += [slot.assign(momentum).op, weight.assign(weight - 0.1 * momentum).op]
+        total = str(refused(loss, updates, memory="1 total")).partition('memory="')[2].partition(" ")[0]
+        rewrite(loss, updates, memory=f"{total} total")
+        with hard_cap.leaving(int(total)), session() as opened:
+            return [opened.run([loss, updates])[0] for _ in range(8)]
+
+
+def test_a_total_holds_from_the_initializer_on_while_assignments_move_the_variables():
+    losses = ruler.in_new_process(hard_cap.ENVIRONMENT, train_in_the_least_total)
+    assert losses[-1] < losses[0]
 
 
 def test_a_total_without_the_update_gets_a_warning():
@@ -199,7 +256,8 @@ def test_a_total_counts_the_variables_that_a_function_captures():
         slot.assign_add(tf.tile(tape.gradient(loss, weight), [2, 1]))
 
     step(tf.ones([256, 512]))
-    assert "1.0 MiB of weights, 2.0 MiB of optimizer slots and other variables, 512.0 KiB of in" in step.report.notes[0]
+    # Half of the inputs is the gradient of the mean, which Grappler folds.
+    assert "1.0 MiB of weights, 2.0 MiB of optimizer slots and other variables, 1.0 MiB of in" in step.report.notes[0]
 
 
 def test_fit_takes_the_limit_of_the_allocator(monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 from host_copies import copies_to_host, gpu_kernels
 from support import Model, Setting, check, feed, mean_square, v1
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
 import gradcheckpoint
 from gradcheckpoint import Report, network
@@ -116,3 +117,24 @@ def test_seeds_and_packed_masks_add_no_copy_to_the_host(is_replayed, unknown_bat
         gradcheckpoint.rewrite(loss, gradients, memory="auto", device="gpu", shapes={"x": (1001, 63)})
     assert ("StatelessRandomUniform" if is_replayed else "RightShift") in {op.type for op in graph.get_operations()}
     assert copies_to_host(graph) == copies_to_host(plain)
+
+
+@pytest.mark.skipif(not gpu_kernels("MatMul"), reason="this TensorFlow was built without GPU kernels")
+def test_the_seeds_of_scan_and_recompute_grad_add_no_copy_to_the_host():
+    block = gradcheckpoint.recompute_grad(lambda h: tf.nn.dropout(tf.tanh(h), 0.1))
+
+    def step(xs):
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            last, _ = gradcheckpoint.scan(lambda h, x: (tf.nn.dropout(h + x, 0.1), ()), block(xs[0]), xs)
+        return tape.gradient(last, xs)
+
+    def graphs(graph):
+        yield graph
+        for function in graph._functions.values():
+            yield function_def_to_graph(getattr(function, "cached_definition", None) or function.definition)
+
+    traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec([64, 8])).graph
+    makers = {graph.get_tensor_by_name(name).op.type for graph in graphs(traced) for name in copies_to_host(graph)}
+    assert "StatelessRandomUniform" in {op.type for graph in graphs(traced) for op in graph.get_operations()}
+    assert not [type_ for type_ in makers if "Random" in type_ or "Bitwise" in type_]

@@ -8,6 +8,7 @@ import pytest
 from by_hand import MIB, Builder, chain, contents, inputs_of, loop_step, names, run_stage
 
 from gradcheckpoint.ir.dump import dump
+from gradcheckpoint.machine.allocator import Room
 from gradcheckpoint.machine.model import GPU
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.passes.fences import fence_products
@@ -181,7 +182,7 @@ def test_a_rehearsal_counts_the_holes_between_kept_tensors():
             kept.append(h := step.op(f"kept{number}", "MatMul", passing, shape=(size + 1, 2**18)))
         view = step.view(step.loss(h), step.op("gradient", "ConcatV2", *kept, shape=(2**8,)), machine=GPU)
         plan = Timeline(Schedule.of(view, lean_order(view)))
-        return room_needed(gated_plan(plan, PROBLEM.notable)) / plan.peak
+        return room_needed(gated_plan(plan, PROBLEM.notable), {}).needed / plan.peak
 
     assert room([8] * 8) < 1.15  # each passing tensor takes the hole of the one before
     assert room(range(8, 24, 2)) > 1.6  # none fits there
@@ -189,19 +190,29 @@ def test_a_rehearsal_counts_the_holes_between_kept_tensors():
 
 def test_a_plan_is_made_again_until_its_room_fits():
     view = chain(32)
-    wasteful = dataclasses.replace(PROBLEM, room=lambda plan: 3 * plan.peak // 2)
+    wasteful = dataclasses.replace(PROBLEM, room=lambda plan: Room(plan.peak, 3 * plan.peak // 2))
     assert search.least_compute(view, PROBLEM, 24 * MIB, peak(view)).peak == 23 * MIB
     assert 14 * MIB < search.least_compute(view, wasteful, 24 * MIB, peak(view)).peak <= 16 * MIB
 
 
 def test_only_a_total_is_refused_for_want_of_room():
     view = chain(32)
-    wasteful = dataclasses.replace(PROBLEM, room=lambda plan: plan.peak + 10 * MIB)
+    wasteful = dataclasses.replace(PROBLEM, room=lambda plan: Room(plan.peak, plan.peak + 10 * MIB))
     assert search.least_compute(view, wasteful, 10 * MIB, peak(view)).peak < 5 * MIB
     strict = dataclasses.replace(wasteful, must_hold=True)
     with pytest.raises(search.NoFitError) as caught:
         search.least_compute(view, strict, 10 * MIB, peak(view))
-    assert strict.room(search.least_compute(view, strict, caught.value.minimum, peak(view))) <= caught.value.minimum
+    minimum = caught.value.minimum
+    assert strict.room(search.least_compute(view, strict, minimum, peak(view))).needed <= minimum
+
+
+def test_a_plan_is_refused_if_rounding_alone_takes_it_over_the_budget():
+    view = chain(32)
+    rounding = dataclasses.replace(PROBLEM, room=lambda plan: Room(plan.peak + 10 * MIB, plan.peak + 20 * MIB))
+    with pytest.raises(search.NoFitError) as caught:
+        search.least_compute(view, rounding, 10 * MIB, peak(view))
+    minimum = caught.value.minimum
+    assert rounding.room(search.least_compute(view, rounding, minimum, peak(view))).rounded <= minimum
 
 
 def test_an_update_waits_for_the_last_reader_of_the_old_value():

@@ -14,6 +14,7 @@ import argparse
 import json
 import re
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -69,6 +70,20 @@ def _load(paths: Sequence[Path]) -> list[Row]:
     return list({(*map(row.get, KEY), row["mode"]): row for row in rows}.values())
 
 
+def _measure(job: tuple[str, str, str], settings: Settings) -> list[Row]:
+    from tools.benchmarks import registry
+
+    failure = []
+    with tempfile.NamedTemporaryFile() as output:
+        environment = registry.SUITES[job[0]].variants[job[2]]
+        try:
+            ruler.in_new_process(environment, registry.run, *job, settings, Path(output.name))
+        except Exception as error:  # a crash must not end a long run
+            traceback.print_exc()
+            failure = [{"mode": "process", "error": ruler.describe(error)}]
+        return [*{row["mode"]: row for row in map(json.loads, output)}.values(), *failure]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     # These load TensorFlow. Each new process imports this file again, and must get its settings before that.
     from tools.benchmarks import registry, report, targets
@@ -88,11 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings = Settings(arguments.modes, arguments.repeats, arguments.timed_repeats, arguments.small)
     for job in (job for job in jobs if not any(job == tuple(map(row.get, KEY)) for row in rows)):
         print(*job, file=sys.stderr)
-        try:
-            measured = ruler.in_new_process(registry.SUITES[job[0]].variants[job[2]], registry.run, *job, settings)
-        except Exception as error:  # a crash must not end a long run
-            traceback.print_exc()
-            measured = [{"mode": "plain", "error": ruler.describe(error)}]
+        measured = _measure(job, settings)
         rows += [{**dict(zip(KEY, job)), "small": settings.small, **row} for row in measured]
         if arguments.json:
             arguments.json.write_text(json.dumps(rows, indent=1) + "\n")

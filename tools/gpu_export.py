@@ -52,7 +52,9 @@ def _program(model: Any, batch: Any, variables: Sequence[Any]) -> dict[str, Any]
         numbers[id(each)] if each.dtype == tf.resource else {"object": each.numpy().tolist(), "dtype": each.dtype.name}
         for each in step.get_concrete_function(batch).captured_inputs
     ]
-    return {"stablehlo": step.experimental_get_compiler_ir(batch)(stage="stablehlo"), "captures": captures}
+    text = step.experimental_get_compiler_ir(batch)(stage="stablehlo")
+    # The compiler for GPUs refuses this op, which is not part of StableHLO. A conversion to the same type does as well.
+    return {"stablehlo": text.replace(" = mhlo.copy ", " = stablehlo.convert "), "captures": captures}
 
 
 def export(name: str, modes: Sequence[str], *, scale: int = 1, small: bool = False) -> dict[str, Any]:

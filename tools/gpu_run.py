@@ -32,21 +32,34 @@ from gradcheckpoint.report.comparison import Comparison, Cost, all_finite, one_u
 TIMED_STEPS = 10
 
 
+def module_of(program: Mapping[str, Any], batch_parts: int) -> str:
+    """Return a step as text. As in TensorFlow, it writes each variable's new value over the old one."""
+    results = [each for each in program["captures"] if isinstance(each, int)]
+    aliases = ["{}"] * batch_parts + [
+        f"{{tf.aliasing_output = {results.index(each)} : i32}}" if isinstance(each, int) else "{}"
+        for each in program["captures"]
+    ]
+    with mlir.make_ir_context():
+        module = mlir.ir.Module.parse(program["stablehlo"])
+        attributes = mlir.ir.Attribute.parse(f"[{', '.join(aliases)}]")
+        mlir.ir.SymbolTable(module.operation)["main"].attributes["arg_attrs"] = attributes
+        return str(module)
+
+
+def allocated_bytes(compiled: Any) -> int:
+    """Return the bytes that XLA allocates for a step beside its arguments."""
+    sizes = compiled.get_compiled_memory_stats()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
+
 class Step:
-    """A compiled step. As in TensorFlow, it writes each variable's new value over the old one."""
+    """A step that is compiled for JAX's default device."""
 
     def __init__(self, program: Mapping[str, Any], batch_parts: int) -> None:
         self._captures = program["captures"]
         self._results = [each for each in self._captures if isinstance(each, int)]  # the numbers of the variables
-        aliases = ["{}"] * batch_parts + [
-            f"{{tf.aliasing_output = {self._results.index(each)} : i32}}" if isinstance(each, int) else "{}"
-            for each in self._captures
-        ]
-        with mlir.make_ir_context():
-            module = mlir.ir.Module.parse(program["stablehlo"])
-            attributes = mlir.ir.Attribute.parse(f"[{', '.join(aliases)}]")
-            mlir.ir.SymbolTable(module.operation)["main"].attributes["arg_attrs"] = attributes
-            self._compiled = get_backend().compile_and_load(str(module), jax.devices()[:1], get_compile_options(1, 1))
+        module = module_of(program, batch_parts)
+        self._compiled = get_backend().compile_and_load(module, jax.devices()[:1], get_compile_options(1, 1))
 
     def _arguments(self, batch: Sequence[np.ndarray], start: Sequence[np.ndarray]) -> list[Any]:
         captured = [start[each] if isinstance(each, int) else np.array(**each) for each in self._captures]
@@ -58,15 +71,14 @@ class Step:
         return [np.subtract(np.asarray(after[number]), value, dtype=np.float64) for number, value in enumerate(start)]
 
     def cost(self, batch: Sequence[np.ndarray], start: Sequence[np.ndarray]) -> Cost:
-        """Return the bytes that XLA allocates for a step beside its arguments, and the least time of a step."""
+        """Return the memory and the least time of a step."""
         seconds = []
         for _ in range(TIMED_STEPS):
             arguments = self._arguments(batch, start)
             began = time.perf_counter()
             jax.block_until_ready(self._compiled.execute(arguments))
             seconds.append(time.perf_counter() - began)
-        sizes = self._compiled.get_compiled_memory_stats()
-        return Cost(sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes, min(seconds))
+        return Cost(allocated_bytes(self._compiled), min(seconds))
 
 
 def _drawn(described: Mapping[str, Any], random: np.random.Generator) -> np.ndarray:

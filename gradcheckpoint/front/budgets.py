@@ -47,8 +47,13 @@ def budget_of(request: Request, view: View, plain_peak: int) -> Budget | None:
     nbytes = memory.nbytes or allocator_limit(view.machine)
     if not memory.is_total:
         return Budget(nbytes)
-    resident = find_resident(request.graph, view.graph, view.forward, view.machine)
+    resident = resident_of(request, view)
     return Budget(nbytes - sum(resident), resident)
+
+
+def resident_of(request: Request, view: View) -> Resident:
+    """Return what the device holds before the step starts."""
+    return find_resident(request.graph, view.graph, view.forward, view.folded, view.machine)
 
 
 def check_sizes(graph: Graph, options: Options) -> None:

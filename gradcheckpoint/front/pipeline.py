@@ -22,7 +22,7 @@ from gradcheckpoint.analysis.variables import Surroundings, with_watches
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.errors import BudgetError, GradientError
 from gradcheckpoint.front import microbatches
-from gradcheckpoint.front.budgets import Budget, budget_of, check_sizes, doubts, too_little_room
+from gradcheckpoint.front.budgets import Budget, budget_of, check_sizes, doubts, resident_of, too_little_room
 from gradcheckpoint.front.request import Analysis, Request
 from gradcheckpoint.ir.graph import Graph, Node
 from gradcheckpoint.ir.loops import Loop, all_loops, loops_in
@@ -46,7 +46,7 @@ from gradcheckpoint.progress import progress
 from gradcheckpoint.read.compiled_calls import workspaces
 from gradcheckpoint.read.machine import machine_for
 from gradcheckpoint.read.reader import read
-from gradcheckpoint.read.resident import find_resident
+from gradcheckpoint.read.resident import borrowing_variables
 from gradcheckpoint.report import advice
 from gradcheckpoint.report.build import build_report
 from gradcheckpoint.report.floor import budget_error, with_floor
@@ -104,7 +104,7 @@ def spare_bytes(request: Request) -> tuple[int, list[str]]:
             least = replace(planner, budget=replace(budget, nbytes=0)).best().after.peak
         except BudgetError as error:
             least = error.minimum
-    risks = doubts(planner.request, planner.view, budget) + too_little_room(budget, best.after.peak, best.room)
+    risks = doubts(planner.request, planner.view, budget) + too_little_room(budget, best.report.peak_after, best.room)
     return max(budget.nbytes - least, 0), risks
 
 
@@ -184,8 +184,9 @@ class _Planner:
         find = cache(all_but_kept if request.only_keep else find_scoped)
         before, notable = as_it_is(view), notable_size(view)
         budget = budget_of(request, view, before.peak)
-        rehearsals = Rehearsals(notable, None if budget is None else budget.nbytes)
         is_total = budget is not None and budget.resident is not None
+        borrowing = borrowing_variables(view.graph, view.machine) if is_total else {}
+        rehearsals = Rehearsals(notable, None if budget is None else budget.nbytes, borrowing)
         problem = Problem(notable, find, memory is not None and memory.goal == "min", tick, rehearsals.room, is_total)
         return _Planner(request, view, around, dict.fromkeys(unpaired), before, problem, budget, rehearsals)
 
@@ -195,8 +196,7 @@ class _Planner:
 
     @cached_property
     def _resident(self) -> Resident:
-        known = self.budget and self.budget.resident
-        return known or find_resident(self.request.graph, self.view.graph, self.view.forward, self.view.machine)
+        return (self.budget and self.budget.resident) or resident_of(self.request, self.view)
 
     @cached_property
     def _watched(self) -> dict[Loop, Watched]:
@@ -248,9 +248,10 @@ class _Planner:
                 view = run_pass(view)
             problem.tick()
             chosen = self._search(view, room if problem.must_hold else unplanned)
-            is_better = chosen.peak < after.peak or (budget is not None and problem.room(chosen) <= budget < room)
+            needed = problem.room(chosen).needed
+            is_better = chosen.peak < after.peak or (budget is not None and needed <= budget < room)
             if must_inline or self._follows_a_scope(chosen) or (wants_more and is_better):
-                view, after, plan, room = chosen.view, chosen, self.rehearsals.gated(chosen), problem.room(chosen)
+                view, after, plan, room = chosen.view, chosen, self.rehearsals.gated(chosen), needed
                 warnings = [] if wants_more else advice.bypassed_checkpoints(after)
         elif must_inline:
             plan = spell_out(Timeline(Schedule.of(view, view.nodes)))
@@ -297,11 +298,16 @@ class _Planner:
         self, view: View, after: Timeline, plan: Plan | None, loops: Sequence[LoopPlan], warnings: list[str], room: int
     ) -> Analysis:
         request, options, before = self.request, self.request.options, self.before
-        warnings = self.warnings + warnings + too_little_room(self.budget, after.peak, room)
+        # The plain peak leaves out the allocator's rounding. So does that of a plan which need not be below it.
+        is_rounded = after in self.rehearsals and self._limit is not None and self._limit < before.peak
+        peak = self.problem.room(after).rounded if is_rounded else after.peak
+        warnings = self.warnings + warnings + too_little_room(self.budget, peak, room)
         notes = [*warnings, *(self.budget.notes() if self.budget else ())]
         report = build_report(
             view, before, after, self.problem.scoped(view).checkpoints, options.memory is not None, notes
         )
+        by_device = {name: peak if nbytes == after.peak else nbytes for name, nbytes in report.peaks_by_device.items()}
+        report = replace(report, peak_after=peak, peaks_by_device=by_device)
         if options.memory is not None:
             report = with_floor(report, after, self._resident, options.memory.goal == "min")
         if view.bodies:

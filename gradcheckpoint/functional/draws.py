@@ -14,6 +14,7 @@ import tensorflow as tf
 from gradcheckpoint.edit import replay
 from gradcheckpoint.functional import context
 from gradcheckpoint.tf import pins, private_tape
+from gradcheckpoint.tf.host import on_host
 
 # Takes a stateful random op, and whether the user gave it a seed. Gives its twin's seed, or None to leave it as it is.
 Source = Callable[[tf.Operation, bool], Any]
@@ -42,12 +43,16 @@ def next_seed(given: Any = None) -> tf.Tensor:
 def drawn_number(seed: int, seed2: int) -> tf.Tensor:
     """A scalar int32 from a stateful op with these two attributes."""
     limits = {"minval": tf.int32.min, "maxval": tf.int32.max}
-    return tf.raw_ops.RandomUniformInt(shape=tf.constant([], tf.int32), seed=seed, seed2=seed2, name="seed", **limits)
+    shape = tf.constant([], tf.int32)
+    with on_host(shape):
+        return tf.raw_ops.RandomUniformInt(shape=shape, seed=seed, seed2=seed2, name="seed", **limits)
 
 
 def derived_seed(seed: tf.Tensor, number: tf.Tensor | int) -> tf.Tensor:
     """A scalar int32 that follows from ``seed``, and is another for each ``number``."""
-    derived = tf.random.stateless_uniform([], tf.stack([seed, number]), minval=None, maxval=None, dtype=tf.int32)
+    both = tf.stack([seed, number])
+    with on_host(both):
+        derived = tf.random.stateless_uniform([], both, minval=None, maxval=None, dtype=tf.int32)
     if not tf.executing_eagerly():
         pins.pin_repeated([derived.op, *(tensor.op for tensor in derived.op.inputs)])
     return derived
@@ -124,4 +129,5 @@ class StepSeeds:
             return tf.stack([self.given[seeds], self._index])
         self._count += 1
         salt = zlib.crc32(f"{draw.type} {self._count}".encode()) >> 1
-        return tf.stack([tf.bitwise.bitwise_xor(self._seed, salt), self._index])
+        with on_host(draw):
+            return tf.stack([tf.bitwise.bitwise_xor(self._seed, salt), self._index])

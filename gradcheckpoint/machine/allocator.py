@@ -18,8 +18,10 @@ _GRAIN = 256  # every size is rounded up to a multiple of this
 _MOST_WASTE = 128 * 2**20  # a block is split in any case if so much would be left over
 _FIRST_REGION = 2 * 2**20  # an allocator that grows takes regions of this size, twice this size, and so on
 _ENDLESS = 2**80
+_FENCE = -_ENDLESS  # stands for the variables that stay where they are
 
-# A number that stands for a tensor, and its bytes if it is allocated, or 0 if it is freed.
+# A number that stands for a tensor, and its bytes if it is allocated, or 0 if it is freed. A variable has a negative
+# number. If that stands in place of the bytes, the tensor is assigned to the variable, and the two swap their blocks.
 Event = tuple[int, int]
 
 
@@ -29,6 +31,14 @@ class Resident(NamedTuple):
     weights: int = 0  # the variables that the forward pass reads
     slots: int = 0  # all other variables
     inputs: int = 0  # feeds and constants
+    initial: int = 0  # the constants with which a session has initialized variables
+
+
+class Room(NamedTuple):
+    """The bytes that a step takes from the allocator."""
+
+    rounded: int  # its peak, in the blocks that its tensors are handed
+    needed: int  # with the holes between those blocks as well
 
 
 class Allocations(NamedTuple):
@@ -47,9 +57,17 @@ class Allocations(NamedTuple):
         return ceil(min(max(need + max(self), need / (1 - _LEAST_MARGIN)), need / (1 - _MOST_MARGIN)))
 
 
-def room_in_one_region(events: Iterable[Event]) -> int:
-    """Return the free bytes that ``events`` need in one piece, as on a device that is otherwise full."""
-    return _Allocator(()).follow(events).extent
+class Region:
+    """The memory of a device that is full but for one piece, in which steps run one after another."""
+
+    def __init__(self, variables: Iterable[Event] = ()) -> None:
+        """``variables`` are those that the steps will move. They start beside the free piece."""
+        self._allocator = _Allocator(()).follow([*variables, (_FENCE, _GRAIN)])
+
+    def room_for(self, events: Iterable[Event]) -> Room:
+        """Run one more step, and return what it takes beyond the variables."""
+        allocator = self._allocator.follow(events)
+        return Room(allocator.peak, max(allocator.extent - allocator.of_variables, allocator.peak))
 
 
 def peak_in_growing_regions(events: Iterable[Event], peak: int, rng: random.Random) -> int:
@@ -59,7 +77,7 @@ def peak_in_growing_regions(events: Iterable[Event], peak: int, rng: random.Rand
     """
     sizes = (_FIRST_REGION << number for number in range((2 * peak // _FIRST_REGION).bit_length()))
     regions = [int(size * min(rng.uniform(0.5, 1.5), 1.0)) // _GRAIN * _GRAIN for size in sizes]
-    return _Allocator(regions).follow(events).peak
+    return _Allocator(regions).follow(event for event in events if min(event) >= 0).peak
 
 
 class _Allocator:
@@ -69,8 +87,11 @@ class _Allocator:
         self._free: list[tuple[int, int]] = []  # the size and the address of each free block, in order
         self._size_at: dict[int, int] = {}
         self._start_of: dict[int, int] = {}  # by the address at which a free block ends
-        self.peak = 0  # the most bytes that were handed out at once
-        self.extent = 0  # how far the last region must reach
+        self.peak = 0  # the most bytes that the latest events were handed at once
+        self.extent = 0  # how far the last region must reach for them
+        self.of_variables = 0  # the bytes that were asked for on their behalf
+        self._blocks: dict[int, tuple[int, int]] = {}
+        self._ending_at: dict[int, int] = {}  # the size of the block that was last handed out up to each address
         self._add(0, _ENDLESS)
         for number, size in enumerate(regions, 2):
             self._add(number * _ENDLESS, size)
@@ -85,11 +106,13 @@ class _Allocator:
         return size
 
     def follow(self, events: Iterable[Event]) -> _Allocator:
-        blocks: dict[int, tuple[int, int]] = {}
-        ending_at: dict[int, int] = {}  # the size of the block that was last handed out up to each address
-        in_use = 0
+        blocks, ending_at = self._blocks, self._ending_at
+        in_use = self.peak = self.extent = 0
         for key, wanted in events:
-            if wanted:
+            if wanted < 0:
+                blocks[key], blocks[wanted] = blocks[wanted], blocks[key]
+            elif wanted:
+                self.of_variables += wanted * (key < 0)
                 wanted += -wanted % _GRAIN
                 start = self._free[bisect_left(self._free, (wanted, 0))][1]
                 size = self._take(start)

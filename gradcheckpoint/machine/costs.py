@@ -81,8 +81,9 @@ def _flops(node: Node, elements: int) -> float:
 
 def scratch(node: Node, machine: Machine) -> int:
     """Return the bytes that the kernel allocates for itself while it runs."""
-    if node.type.startswith(("Conv2DBackprop", "Conv3DBackprop")) and "CPU" in node.device and not machine.has_onednn:
-        return _patches(node, machine)
+    if node.type.startswith(("Conv2DBackprop", "Conv3DBackprop")) and "CPU" in node.device:
+        # oneDNN takes no float64, and half precision only on some CPUs.
+        return 0 if machine.has_onednn and node.outputs[0].dtype == "float32" else _patches(node, machine)
     if node.type.startswith("Conv") and node.kind is Kind.HEAVY and "GPU" in node.device:
         # cuDNN may lay the operands and the result out anew. TensorFlow takes no algorithm whose workspace is lacking.
         return min(sum(tensor.nbytes for tensor in (*node.inputs, *node.outputs)), _CUDNN_BYTES)

@@ -3,6 +3,9 @@
 A timeline has one order, and counts only bytes. The executor takes any order that the edges allow, and the holes differ
 with the order. So the plan is played several times, with threads that take their turns by chance, against a model of
 the allocator. That also shows an op which could not be gated, and runs ahead. The chances are seeded, so plans repeat.
+
+The plays follow each other in one memory, because a step can move variables. An assignment hands its tensor's block to
+the variable, so a weight may end up where its gradient lay, and split the free memory of the next step.
 """
 
 from __future__ import annotations
@@ -11,14 +14,16 @@ import heapq
 import random
 import statistics
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from gradcheckpoint.analysis.view import View
-from gradcheckpoint.ir.loops import Held
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.ir.loops import Held, unwrapped
 from gradcheckpoint.machine import allocator
-from gradcheckpoint.machine.allocator import Event
+from gradcheckpoint.machine.allocator import Event, Room
+from gradcheckpoint.ops.facts import DENSE_UPDATES, SPARSE_ACCESSES
 from gradcheckpoint.plan.gates import gated_plan
 from gradcheckpoint.plan.steps import Plan, Step, spell_out
 from gradcheckpoint.plan.timeline import Schedule, Timeline, Value
@@ -29,6 +34,9 @@ _MOST_THREADS = 8  # gates let no more ops overlap
 _PIECES = 32  # A loop's stack is many small tensors, which need not lie side by side.
 _MOST_MOVING = 0.25  # the chance that an op which could work in place takes a new buffer
 _SPREAD = 2.5  # the standard deviations by which a step may need more than the mean of the plays
+# Where a step assigns more than this share of its peak to variables, each step finds other holes. The room that they
+# need then has a long tail, which a training run will reach.
+_WANDERING, _WANDERING_SPREAD = 0.02, 4.0
 _LEAST_PEAK = 4 * 2**20  # A smaller step lives in the holes between its variables, which are not known.
 _AMPLE = 4  # no step is taken to need so many times its peak
 _UNSEEN = 1.01  # for shapes, scalars and other tensors that are too small to follow
@@ -37,30 +45,37 @@ _UNSEEN = 1.01  # for shapes, scalars and other tensors that are too small to fo
 class Rehearsals:
     """Gates and rehearses the timelines of one step, each at most once."""
 
-    def __init__(self, notable: int, budget: int | None) -> None:
-        self._notable, self._budget = notable, budget
+    def __init__(self, notable: int, budget: int | None, borrowing: Mapping[Node, int]) -> None:
+        self._notable, self._budget, self._borrowing = notable, budget, borrowing
         self._plans: dict[Timeline, Plan] = {}
-        self._rooms: dict[Timeline, int] = {}
+        self._rooms: dict[Timeline, Room] = {}
+        self._rooms_without_gates: dict[Timeline, int] = {}
+
+    def __contains__(self, timeline: Timeline) -> bool:
+        return timeline in self._rooms
 
     def gated(self, timeline: Timeline) -> Plan:
         if timeline not in self._plans:
             self._plans[timeline] = gated_plan(timeline, self._notable)
         return self._plans[timeline]
 
-    def room(self, timeline: Timeline) -> int:
+    def room(self, timeline: Timeline) -> Room:
         """Return the bytes that a plan needs, or its peak if a rehearsal could not matter."""
+        if not self._matters(timeline):
+            return Room(timeline.peak, timeline.peak)
         if timeline not in self._rooms:
-            self._rooms[timeline] = room_needed(self.gated(timeline)) if self._matters(timeline) else timeline.peak
+            room = room_needed(self.gated(timeline), self._borrowing)
+            self._rooms[timeline] = Room(*(max(nbytes, timeline.peak) for nbytes in room))
         return self._rooms[timeline]
 
     def room_without_gates(self, view: View, as_it_is: Timeline) -> int:
-        """Do the same for the step of ``view`` as it is."""
+        """Return the bytes that the step of ``view`` needs as it is."""
         if not self._matters(as_it_is):
             return as_it_is.peak
-        if as_it_is not in self._rooms:
+        if as_it_is not in self._rooms_without_gates:
             written = Timeline(Schedule.of(replace(view, sizes=as_it_is.view.sizes), view.nodes))
-            self._rooms[as_it_is] = max(room_needed(spell_out(written)), as_it_is.peak)
-        return self._rooms[as_it_is]
+            self._rooms_without_gates[as_it_is] = room_needed(spell_out(written), self._borrowing).needed
+        return max(self._rooms_without_gates[as_it_is], as_it_is.peak)
 
     def _matters(self, timeline: Timeline) -> bool:
         if self._budget is None or timeline.view.machine.compiles:  # XLA places its buffers when it compiles
@@ -68,16 +83,25 @@ class Rehearsals:
         return timeline.peak >= max(_LEAST_PEAK, self._budget // _AMPLE)
 
 
-def room_needed(plan: Plan) -> int:
-    """Return the bytes in which ``plan`` runs on its fullest device, in nearly every order."""
-    stage, rng = _Stage(plan), random.Random(0)
-    extents, peaks = [], []
-    for _ in range(min(max(_WORK // len(plan.steps), _LEAST_PLAYS), _MOST_PLAYS)):
+def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
+    """Return the usual peak of ``plan`` on its fullest device, and the bytes in which it runs in nearly every order.
+
+    ``borrowing`` has the bytes of the variables that get a block of their own only in the first step.
+    """
+    stage, rng = _Stage(plan, borrowing), random.Random(0)
+    regions = [*map(allocator.Region, stage.variables())]
+    wanders = stage.assigned_bytes() > _WANDERING * max(step.slack for step in plan.steps)
+    rounded, extents, peaks = [], [], []
+    for _ in range(_MOST_PLAYS if wanders else min(max(_WORK // len(plan.steps), _LEAST_PLAYS), _MOST_PLAYS)):
         devices = stage.play(rng)
-        extents.append(max(map(allocator.room_in_one_region, devices), default=0))
+        rooms = [Room(0, 0), *map(allocator.Region.room_for, regions, devices)]
+        rounded.append(max(room.rounded for room in rooms))
+        extents.append(max(room.needed for room in rooms))
         if not plan.view.machine.has_gpu:  # On a GPU, TensorFlow takes all the memory at once.
             peaks += [allocator.peak_in_growing_regions(events, extents[-1], rng) for events in devices]
-    return int(_UNSEEN * max(*peaks, *extents, statistics.fmean(extents) + _SPREAD * statistics.pstdev(extents)))
+    usual, spread = (extents[1:], _WANDERING_SPREAD) if wanders else (extents, _SPREAD)
+    needed = max(*peaks, *extents, statistics.fmean(usual) + spread * statistics.pstdev(usual))
+    return Room(statistics.median_high(rounded), int(_UNSEEN * needed))
 
 
 class _Part(NamedTuple):
@@ -89,12 +113,14 @@ class _Part(NamedTuple):
     scratch: list[int]
     cost: float
     has_slack: bool  # whether a new buffer for its result would stay below the plan's peak
+    updates: list[int]  # the variables that it may be the first to write to
+    assigns: tuple[int, int] | None  # a value, and the variable that takes over its block
 
 
 class _Stage:
     """A plan as lists of numbers, which are quick to play."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, borrowing: Mapping[Node, int]) -> None:
         steps, machine = plan.steps, plan.view.machine
         # A GPU's kernels are launched, and their outputs allocated, one after another.
         self._threads = 1 if machine.has_gpu else min(machine.threads, _MOST_THREADS)
@@ -110,6 +136,9 @@ class _Stage:
         self._blocks: list[tuple[int, int, int]] = []  # for each value: its device, its pieces, and the bytes of one
         self._readers: list[int] = []
         self._values: dict[Value, int] = {}
+        self._view, self._borrowing = plan.view, borrowing
+        self._variables: dict[Node, int] = {}  # the number of each one that a step can move
+        self._unwritten: set[int] = set()
         self._parts = [*map(self._part, steps)]
 
     def _block(self, device: str, nbytes: int, pieces: int = 1, readers: int = 0) -> int:
@@ -133,7 +162,36 @@ class _Stage:
         reuses = [values[v] for v in reads if v.buffer in use.reuses and self._blocks[values[v]] == result]
         scratch = [self._block(device, use.scratch)] if use.scratch else []
         has_slack = bool(makes) and step.slack >= makes[0].size
-        return _Part([values[v] for v in reads], [values[v] for v in makes], reuses, scratch, use.cost, has_slack)
+        numbers = [values[v] for v in reads]
+        moves = self._moves(step.node, numbers, scratch)
+        return _Part(numbers, [values[v] for v in makes], reuses, scratch, use.cost, has_slack, *moves)
+
+    def _moves(self, node: Node, reads: list[int], scratch: list[int]) -> tuple[list[int], tuple[int, int] | None]:
+        if not (node.effect and node.type.startswith((*DENSE_UPDATES, *SPARSE_ACCESSES))):
+            return [], None
+        handles = [unwrapped(tensor).node for tensor in node.inputs if tensor.dtype == "resource"]
+        updates = [self._variable(h, node, self._borrowing[h]) for h in handles if self._borrowing.get(h)]
+        self._unwritten.update(updates)
+        given = scratch if node in self._view.copying else reads if node.type == "AssignVariableOp" else []
+        if len(given) != 1 or self._blocks[given[0]][:2] != (self._devices.get(node.device), 1):
+            return updates, None
+        return updates, (given[0], self._variable(handles[0], node, self._blocks[given[0]][2]))
+
+    def _variable(self, handle: Node, update: Node, nbytes: int) -> int:
+        if handle not in self._variables:
+            self._variables[handle] = self._block(update.device, nbytes)
+        return self._variables[handle]
+
+    def assigned_bytes(self) -> int:
+        return sum(self._blocks[part.assigns[1]][2] for part in self._parts if part and part.assigns)
+
+    def variables(self) -> list[list[Event]]:
+        """Return, for each device, the variables that the steps move and that have a block before the first."""
+        events: list[list[Event]] = [[] for _ in self._devices]
+        for variable in self._variables.values():
+            device, _, nbytes = self._blocks[variable]
+            events[device] += [(~variable, nbytes)] * (variable not in self._unwritten)
+        return events
 
     def play(self, rng: random.Random) -> list[list[Event]]:
         """Return what one step asks of each device's allocator."""
@@ -148,6 +206,10 @@ class _Stage:
 
         for part, starts in self._turns(rng):
             if starts:
+                for variable in filter(self._unwritten.__contains__, part.updates):
+                    device, _, nbytes = self._blocks[variable]
+                    events[device].append((~variable, nbytes))
+                    self._unwritten.remove(variable)
                 reused = next((value for value in part.reuses if readers[value] == 1), None)
                 if part.has_slack and rng.random() < moving:
                     reused = None
@@ -156,11 +218,17 @@ class _Stage:
                 for value in (*part.makes[reused is not None :], *part.scratch):
                     note(value, True)
                 continue
+            if part.assigns is not None:
+                value, variable = part.assigns
+                events[self._blocks[value][0]].append((owner[value] * _PIECES, ~variable))
             for value in part.reads:
                 readers[value] -= 1
             for value in (*part.scratch, *part.reads, *part.makes):
                 if not readers[value]:
                     note(value, False)
+        for value in self._values.values():
+            if readers[value] > 0:  # it was fetched
+                note(value, False)
         return events
 
     def _turns(self, rng: random.Random) -> Iterator[tuple[_Part, bool]]:

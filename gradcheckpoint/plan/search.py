@@ -68,18 +68,20 @@ def _cheapest(view: View, problem: Problem, budget: int, unplanned: int) -> Time
         recompute, plan = _within(recompute, limit)
         if plan is None:
             break
-        if problem.room(plan) <= budget:
+        room = problem.room(plan)
+        if room.needed <= budget:
             return plan
-        tried.append(plan)
-        limit = int(plan.peak * min(budget / problem.room(plan), step))
+        tried += [plan] * (room.rounded <= budget)
+        limit = int(plan.peak * min(budget / room.needed, step))
     least = _smallest(Recompute(recompute.schedule, replace(problem, nested=True)))
-    minimum = max(allocations.least_budget(least.peak), problem.room(least) if problem.must_hold else 0)
+    room = problem.room(least)
+    minimum = max(allocations.least_budget(least.peak), room.needed if problem.must_hold else room.rounded)
     if budget < min(minimum, unplanned) and (problem.must_hold or not tried):
         raise NoFitError(least, min(minimum, unplanned))
     # A plan that does not hold is the last resort. Of those that come about as near, the cheapest is taken.
-    nearest = min(map(problem.room, [*tried, least]))
-    enough = budget if nearest <= budget else nearest * _AS_NEAR
-    return next(plan for plan in [*tried, least] if problem.room(plan) <= enough)
+    needed = {plan: problem.room(plan).needed for plan in tried + [least] * (room.rounded <= budget or not tried)}
+    nearest = min(needed.values())
+    return next(plan for plan in needed if needed[plan] <= (budget if nearest <= budget else nearest * _AS_NEAR))
 
 
 def _within(recompute: Recompute, limit: int) -> tuple[Recompute, Timeline | None]:

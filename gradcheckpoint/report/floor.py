@@ -23,6 +23,7 @@ _RESIDENT = (
     ("weights", "Store the weights in a narrower type, or spread them over several devices"),
     ("optimizer slots and other variables", "Train fewer weights, or use an optimizer with fewer slots"),
     ("inputs and constants", "Use a smaller batch"),
+    ("initial values", "A session keeps each constant that it has initialized a variable with. A tf.function does not"),
 )
 _FETCHED = "fetched results", "Fetch less. With the train op as the target, each gradient is freed once it is applied"
 _OF_WEIGHTS = (
@@ -35,7 +36,10 @@ _IN_USE = "checkpoints and tensors in use", "Use a smaller batch or shorter sequ
 
 def resident_in_words(resident: Resident) -> str:
     """Return what is on the device before the step, as in "2.0 GiB of weights, 4.0 GiB of ..."."""
-    return ", ".join(f"{format_bytes(nbytes)} of {name}" for (name, _), nbytes in zip(_RESIDENT, resident))
+    return (
+        ", ".join(f"{format_bytes(nbytes)} of {name}" for (name, _), nbytes in zip(_RESIDENT, resident) if nbytes)
+        or "no variables"
+    )
 
 
 def budget_error(least: Timeline, budget: int, minimum: int, resident: Resident | None = None) -> BudgetError:
@@ -54,8 +58,7 @@ def budget_error(least: Timeline, budget: int, minimum: int, resident: Resident 
     floor = [Entry(name, (), nbytes, remedy) for (name, remedy), nbytes, _ in _parts(least, resident or Resident())]
     return BudgetError(
         f"no plan fits in {asked}: the least budget that can be met is {needed}. The largest of the {len(values)} "
-        f"tensors that are alive at that plan's peak:{largest}\nWhat takes the most, and what would lower it:\n"
-        + "\n".join(floor_rows(floor)),
+        f"tensors that are alive at that plan's peak:{largest}\n" + "\n".join(floor_rows(floor)),
         minimum,
     )
 

@@ -36,7 +36,7 @@ def render(report: Report) -> str:
     lines = _top(report)
     for title, entries in _sorts(report):
         lines += [_tally(title, entries), *_rows(entries, _ROWS, "  ")]
-    lines += [*_floor(report), *(f"  {line}" for line in report.floor_lines)]
+    lines += [*floor_rows(report.floor), *(f"  {line}" for line in report.floor_lines)]
     return "\n".join(lines + [f"note: {note}" for note in report.notes])
 
 
@@ -47,7 +47,7 @@ def render_peaks(report: Report) -> str:
         lines += _at_peak("the peak", report.after)
     else:
         lines += _at_peak("the peak before", report.before) + _at_peak("the peak after", report.after)
-    lines += [""] * bool(report.floor) + _floor(report)
+    lines += [""] * bool(report.floor) + floor_rows(report.floor)
     if report.unknown_sizes:
         lines += ["", "sizes that were assumed", *_rows(report.unknown_sizes, _ROWS, "")]
     return "\n".join(lines + [""] * bool(report.notes) + [f"note: {note}" for note in report.notes])
@@ -60,13 +60,9 @@ def remarks(report: Report) -> list[str]:
 
 
 def floor_rows(floor: Sequence[Entry]) -> list[str]:
-    """Return a row for each of the largest parts of a floor."""
-    return [f"  {format_bytes(entry.bytes):>10}  {entry.name}. {entry.reason}." for entry in floor[:_FLOOR_ROWS]]
-
-
-def _floor(report: Report) -> list[str]:
-    title = "what takes the most at the peak, and what would lower it"
-    return [title, *floor_rows(report.floor)] if report.floor else []
+    """Return a heading and a row for each of the largest parts of a floor, or nothing if it has none."""
+    rows = [f"  {format_bytes(entry.bytes):>10}  {entry.name}. {entry.reason}." for entry in floor[:_FLOOR_ROWS]]
+    return ["what takes the most at the peak, and what would lower it:", *rows] if rows else []
 
 
 def _top(report: Report) -> list[str]:

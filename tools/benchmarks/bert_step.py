@@ -36,20 +36,26 @@ def measure(config: dict[str, int], variant: str, settings: Settings) -> list[Ro
             shapes = {ids: (size, length), mask: (size, length), labels: (size,)}
             return {"memory": f"{total} total", "shapes": shapes, "device": "cpu"}
 
-        batches, found = itertools.count(1), {"mode": variant, "error": "the step runs out of memory"}
-        if variant != "plain":
-            batches = [gradcheckpoint.largest_fit(loss, train_op, **options(None))]
-            gradcheckpoint.rewrite(loss, train_op, **options(*batches))
-        with hard_cap.leaving(total), tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
-            ballast = tf.config.experimental.get_memory_info("CPU:0")["current"]
-            tf.config.experimental.reset_memory_stats("CPU:0")
-            session.run(tf.global_variables_initializer())
-            for size in batches:
-                tokens = np.random.default_rng(0).integers(1, config["vocab_size"], [size, length], np.int32)
+        def steps_of(session: tf.Session, size: int) -> int:
+            for step in range(settings.repeats):
+                tokens = np.random.default_rng(step).integers(1, config["vocab_size"], [size, length], np.int32)
                 try:
                     session.run([loss, train_op], {ids: tokens, mask: np.ones_like(tokens), labels: tokens[:, 0] % 2})
                 except tf.errors.ResourceExhaustedError:
-                    break
-                peak = tf.config.experimental.get_memory_info("CPU:0")["peak"] - ballast
-                found = {"mode": variant, "batch": size, "peak_bytes": peak}
-    return [found]
+                    return step
+            return settings.repeats
+
+        if variant != "plain":
+            size = gradcheckpoint.largest_fit(loss, train_op, **options(None))
+            row = {
+                "batch": size,
+                "extra_compute": gradcheckpoint.rewrite(loss, train_op, **options(size)).extra_compute,
+            }
+        # The cap is there before the variables, and each step finds them where the one before has left them.
+        with hard_cap.leaving(total), tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
+            session.run(tf.global_variables_initializer())
+            if variant == "plain":
+                size = next(size for size in itertools.count() if steps_of(session, size + 1) < settings.repeats)
+                return [{"mode": variant, "batch": size, "steps": settings.repeats}]
+            steps = steps_of(session, size)
+            return [{"mode": variant, **row, "steps": steps, "fits": steps == settings.repeats}]

@@ -16,45 +16,43 @@ from tools.benchmarks.models import Model
 from tools.benchmarks.ruler import Row, Settings
 from tools.benchmarks.zoo_models import Case
 
-# A step, its budget in bytes, and its predicted peak.
-_Opened = contextlib.AbstractContextManager[tuple[measure.Step, int, int]]
+# A step, its budget in bytes, and what gives its predicted peak once it has run.
+_Planned = tuple[measure.Step, int, Callable[[], int]]
 _WAYS = {"halfway": 0.5, "a tenth": 0.1}  # of the way from the least peak to the plain one
 
 
-def _row(mode: str, open_step: Callable[[], _Opened], settings: Settings) -> Row:
+def _rows(
+    mode: str, open_step: Callable[[], contextlib.AbstractContextManager[_Planned]], settings: Settings
+) -> Iterator[Row]:
+    """Yield the figures, and again once the step has run under the cap. Running out of memory can end the process."""
     try:
         with warnings.catch_warnings(record=True) as caught, open_step() as (step, budget, predicted):
-            warned = any(issubclass(each.category, gradcheckpoint.CheckpointWarning) for each in caught)
             peak = measure.peak_bytes(step, repeats=1)  # Under the cap, a tensor may be handed all that is left.
-            if not warned:  # If not, it may run out of memory, which can end the process.
+            warned = [str(w.message) for w in caught if issubclass(w.category, gradcheckpoint.CheckpointWarning)]
+            row = {"mode": mode, "budget_bytes": budget, "predicted_bytes": predicted(), "peak_bytes": peak}
+            yield {**row, "warned": warned, "fits": False}
+            with contextlib.suppress(tf.errors.ResourceExhaustedError):
                 hard_cap.run_within(step, budget, settings.repeats)
-            return {
-                "mode": mode,
-                "budget_bytes": budget,
-                "predicted_bytes": predicted,
-                "peak_bytes": peak,
-                "warned": warned,
-            }
+                yield {**row, "warned": warned, "fits": True}
     except gradcheckpoint.BudgetError as error:
-        return {"mode": mode, "raises": ruler.describe(error)}
-    except tf.errors.ResourceExhaustedError as error:
-        return {"mode": mode, "error": ruler.describe(error)}
+        yield {"mode": mode, "raises": ruler.describe(error)}
 
 
-def of_shares(model: Model, variant: str, settings: Settings) -> list[Row]:
-    """Return a row for each share of the plain peak, in a ``Session``."""
+def of_shares(model: Model, variant: str, settings: Settings) -> Iterator[Row]:
+    """Yield the rows for each share of the plain peak, in a ``Session``."""
 
     @contextlib.contextmanager
-    def open_step(mode: str) -> Iterator[tuple[measure.Step, int, int]]:
+    def open_step(mode: str) -> Iterator[_Planned]:
         with runs.open_step(model, "session", mode) as step:
             budget = int(step.facts["predicted_plain_bytes"] * float(mode[:-1]) / 100)
-            yield step.run, budget, step.facts["predicted_bytes"]
+            yield step.run, budget, lambda: step.facts["predicted_bytes"]
 
-    return [_row(mode, functools.partial(open_step, mode), settings) for mode in settings.modes or ["50%", "30%"]]
+    for mode in settings.modes or ["50%", "30%"]:
+        yield from _rows(mode, functools.partial(open_step, mode), settings)
 
 
-def of_zoo(case: Case, variant: str, settings: Settings) -> list[Row]:
-    """Return a row for each of two budgets between the least peak of a Keras model and its plain one."""
+def of_zoo(case: Case, variant: str, settings: Settings) -> Iterator[Row]:
+    """Yield the rows for each of two budgets between the least peak of a Keras model and its plain one."""
     import keras
 
     from gradcheckpoint.hosts.keras import enable
@@ -71,10 +69,10 @@ def of_zoo(case: Case, variant: str, settings: Settings) -> list[Row]:
     least, plain = reports[-1].peak_after, reports[-1].peak_before
 
     @contextlib.contextmanager
-    def open_step(share: float) -> Iterator[tuple[measure.Step, int, int]]:
+    def open_step(share: float) -> Iterator[_Planned]:
         budget = int(least + share * (plain - least))
         reports = enable(model, memory=budget)
-        step()
-        yield step, budget, reports[-1].peak_after
+        yield step, budget, lambda: reports[-1].peak_after
 
-    return [_row(way, functools.partial(open_step, share), settings) for way, share in _WAYS.items()]
+    for way, share in _WAYS.items():
+        yield from _rows(way, functools.partial(open_step, share), settings)

@@ -20,7 +20,8 @@ _LEAST_PIECE = 2**12
 ENVIRONMENT = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(_LIMIT // 2**20)}
 
 
-def _allocate(size: int) -> tf.Tensor:
+def allocate(size: int) -> tf.Tensor:
+    """Return a tensor of ``size`` bytes that is never written to."""
     with context.eager_mode(), tf.device("CPU:0"):
         return tf.raw_ops.Empty(shape=tf.constant([size // 4]), dtype=tf.float32)
 
@@ -32,7 +33,7 @@ def free_bytes() -> int:
 @functools.cache
 def take_one_region() -> None:
     """Make the allocator take all its memory now. It would otherwise grow by regions, which no tensor can span."""
-    _allocate(_LIMIT - 2 * 2**20)  # The shape of this tensor has taken the first region.
+    allocate(_LIMIT - 2 * 2**20)  # The shape of this tensor has taken the first region.
 
 
 @contextlib.contextmanager
@@ -41,7 +42,7 @@ def leaving(room: int) -> Iterator[None]:
     gc.collect()
     ballast = []
     while (spare := free_bytes() - room) > _LEAST_PIECE:
-        ballast.append(_allocate(min(spare // 2, free_bytes() // 4)))
+        ballast.append(allocate(min(spare // 2, free_bytes() // 4)))
     try:
         yield
     finally:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tools.benchmarks import (
     bert_step,
     caps,
+    gpu_passes,
     hard_cap,
     loop_models,
     models,
@@ -46,9 +49,12 @@ MODELS: dict[str, Callable[[bool], Any]] = {
 
 
 class Suite(NamedTuple):
-    """``measure(model, variant, settings)`` returns rows. Each model and variant has a process of its own."""
+    """``measure(model, variant, settings)`` gives rows, of which the last for a mode counts.
 
-    measure: Callable[[Any, str, Settings], list[Row]]
+    Each model and variant has a process of its own.
+    """
+
+    measure: Callable[[Any, str, Settings], Iterable[Row]]
     models: Sequence[str]
     variants: Mapping[str, Mapping[str, str]] = {"session": {}}  # each with the environment of its process
 
@@ -82,18 +88,20 @@ SUITES = {
     "zoo": Suite(zoo.measure, [*zoo_models.MODELS], _RUNTIMES),
     "caps": Suite(caps.of_shares, [*models.MODELS], {name: _CAPPED[name] for name in ("onednn", "no-onednn")}),
     "zoo-caps": Suite(caps.of_zoo, [*zoo_models.MODELS], _CAPPED),
+    "gpu-passes": Suite(gpu_passes.measure, [*models.MODELS], {"session": _ONEDNN["on"]}),
     "returnn": Suite(returnn_runs.measure, _named("returnn-")),
     "bert": Suite(bert_step.measure, ["bert-base"], dict.fromkeys(["plain", "largest_fit"], _CAPPED["no-onednn"])),
     "scaling": Suite(scaling.measure, _named("config-"), {"time": {}, "memory": {}}),
 }
 
 
-def run(suite: str, model: str, variant: str, settings: Settings) -> list[Row]:
-    """Measure one model in this process."""
+def run(suite: str, model: str, variant: str, settings: Settings, output: Path) -> None:
+    """Measure one model in this process. Each row is written at once, as a line of JSON, so a crash loses none."""
     import tensorflow as tf
 
     machine = f"TensorFlow {tf.__version__} on {os.cpu_count()} {platform.machine()} cores"
     if hard_cap.ENVIRONMENT.items() <= SUITES[suite].variants[variant].items():
         hard_cap.take_one_region()
-    rows = SUITES[suite].measure(MODELS[model](settings.small), variant, settings)
-    return [{"machine": machine, **row} for row in rows]
+    with output.open("w", encoding="utf-8") as file:
+        for row in SUITES[suite].measure(MODELS[model](settings.small), variant, settings):
+            print(json.dumps({"machine": machine, **row}), file=file, flush=True)

@@ -82,7 +82,7 @@ def _first_and_later(row: Row) -> str:
 
 def _under_cap(row: Row) -> str:
     figures = (f"{row[key] / MIB:.0f}" for key in ("budget_bytes", "predicted_bytes", "peak_bytes"))
-    return ", ".join(figures) + ", warned" * row["warned"]
+    return ", ".join(figures) + ", warned" * bool(row["warned"]) + ", runs out" * (not row["fits"])
 
 
 def _growth(row: Row) -> str:
@@ -106,8 +106,9 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
     "plans": ("plans", partial(_by_row, _PLANS | _PREDICTIONS | _SECONDS)),
     "zoo": ("zoo", partial(_by_row, _ZOO)),
     **{suite: (suite, partial(_by_mode, _under_cap)) for suite in ("caps", "zoo-caps")},
+    "gpu-passes": ("gpu-passes", partial(_by_mode, _share)),
     "returnn": ("returnn", partial(_by_mode, _first_and_later)),
-    "bert": ("bert", partial(_by_row, {"step": "{mode}", "largest batch": "{batch}", "peak, MiB": "{peak_bytes:.0f}"})),
+    "bert": ("bert", partial(_by_row, {"step": "{mode}", "batch": "{batch}", "steps that ran": "{steps}"})),
     "scaling": ("scaling", partial(_by_mode, _growth)),
 }
 

@@ -42,7 +42,7 @@ _BLOCKS: dict[str, Block] = {
 }
 
 
-def _block_and_options(model: Model, mode: str) -> tuple[Block, dict[str, Any] | None]:
+def block_and_options(model: Model, mode: str) -> tuple[Block, dict[str, Any] | None]:
     """Return what wraps each unit of the model, and the options of the rewrite, or None if there is none."""
     if mode in _BLOCKS:
         return _BLOCKS[mode], {} if mode == "scopes" else None
@@ -159,7 +159,7 @@ def _tape_step(model: Model, runtime: str, block: Block, options: dict[str, Any]
 
 
 def open_step(model: Model, runtime: str, mode: str) -> contextlib.AbstractContextManager[Step]:
-    block, options = _block_and_options(model, mode)
+    block, options = block_and_options(model, mode)
     if runtime == "session":
         return _session_step(model, block, options)
     return contextlib.nullcontext(_tape_step(model, runtime, block, options))
@@ -168,7 +168,7 @@ def open_step(model: Model, runtime: str, mode: str) -> contextlib.AbstractConte
 def compare(modes: Sequence[str], model: Model, runtime: str, settings: Settings) -> list[Row]:
     """Return a row for plain and for each mode. Eager mode has no graph, and so has no mode that rewrites one."""
     modes = settings.modes or model.modes or modes
-    modes = [mode for mode in modes if runtime != "eager" or _block_and_options(model, mode)[1] is None]
+    modes = [mode for mode in modes if runtime != "eager" or block_and_options(model, mode)[1] is None]
 
     @functools.cache
     def gradients_under(block: Block) -> list[np.ndarray]:
@@ -177,7 +177,7 @@ def compare(modes: Sequence[str], model: Model, runtime: str, settings: Settings
 
     def twin_of(mode: str) -> list[np.ndarray] | None:
         # A scope changes which numbers a random op draws, so the twin has the same scopes. A wrapper has no twin.
-        block = _block_and_options(model, mode)[0]
+        block = block_and_options(model, mode)[0]
         return gradients_under(block) if runtime == "session" and block in (_scoped, _unwrapped) else None
 
     modes = list(dict.fromkeys(["plain", *modes]))
@@ -198,7 +198,7 @@ def plan_only(modes: Sequence[str], model: Model, runtime: str, settings: Settin
     rows = []
     for mode in settings.modes or model.modes or modes:
         try:
-            rows.append({"mode": mode, **build(model, *_block_and_options(model, mode)).facts})
+            rows.append({"mode": mode, **build(model, *block_and_options(model, mode)).facts})
         except gradcheckpoint.BudgetError as error:
             rows.append({"mode": mode, "raises": ruler.describe(error)})
     return rows

@@ -76,6 +76,8 @@ def _required(row: Row) -> Iterator[Check]:
     subject = f"{row['model']}, {row['variant']}, {row['mode']}"
     if "error" in row:
         yield Check("runs that fail", f"{subject} ({row['error']})", 1, 0.5, True)
+    if "fits" in row and not row.get("warned"):
+        yield Check("budgets that are exceeded without a warning", subject, not row["fits"], 0.5, True)
     if "gradient_error" in row and row["mode"] != "tf.recompute_grad":
         yield Check("gradient error", subject, row["gradient_error"], GRADIENT_TOLERANCE, True)
     if "agrees" in row:
@@ -97,7 +99,15 @@ def _row_checks(row: Row) -> Iterator[Check]:
         yield from (Check(f"scan: {key}", model, row[key], limit) for key, limit in SCAN_TARGETS.items() if key in row)
     if "budget_bytes" in row:
         subject = f"{model}, {row['variant']}, {mode}"
+        yield Check("under a cap: steps that run out of memory", subject, not row["fits"], 0.5)
         yield Check("under a cap: prediction error", subject, _prediction_error(row), PREDICTION_TARGET)
+    if suite == "gpu-passes" and "peak_share" in row:
+        yield Check(
+            "after Grappler's passes for a GPU: peak / plain",
+            f"{model}, {mode}",
+            row["peak_share"],
+            float(mode[:-1]) / 100,
+        )
     if suite != "models":
         return
     limit = float(mode[:-1]) / 100 if mode.endswith("%") else PEAK_TARGETS.get(model, {}).get(mode)

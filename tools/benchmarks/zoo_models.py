@@ -67,6 +67,8 @@ def _vit(small: bool) -> Case:
         dropout_rate=0.1,
         dtype="mixed_bfloat16",
     )
+    # On such a CPU, the gradient of the patches' convolution takes a workspace that dwarfs the small version.
+    backbone.get_layer("vit_patching_and_embedding").trainable = not small
     model = models.ViTImageClassifier(backbone, CLASSES)
     x, y = _floats(batch, side, side, 3), _integers(CLASSES, batch)
     return Case(model, x, y, _on_logits(metrics=None), f"{batch} x {side} x {side}")

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from gradcheckpoint.analysis.scoped import Scoped, find_scoped
 from gradcheckpoint.analysis.view import View
+from gradcheckpoint.machine.allocator import Room
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 
@@ -20,7 +21,7 @@ class Problem:
     scoped: Callable[[View], Scoped] = find_scoped  # what the user wants recomputed
     nested: bool = False  # whether the least memory may cost more than one more forward pass
     tick: Callable[[], object] = lambda: None  # is called now and then, to show progress
-    room: Callable[[Timeline], int] = lambda plan: plan.peak  # the bytes that a plan needs, with the allocator's holes
+    room: Callable[[Timeline], Room] = lambda plan: Room(plan.peak, plan.peak)  # what a plan takes from the allocator
     must_hold: bool = False  # whether a plan is refused if its peak fits in the budget but its room does not
 
 
