@@ -56,7 +56,7 @@ def test_a_budget_holds_where_variables_take_memory(model):
         x, values = feed(ROWS, WIDTH)
         loss = mean_square(model(x))
         train = adam(loss)
-        budget = (refused(loss, train, memory=1).minimum + analyze(loss, train, memory="100%").peak_before) // 2
+        budget = (2 * refused(loss, train, memory=1).minimum + analyze(loss, train, memory="100%").peak_before) // 3
         # Each update moves the embedding and its slots, so on a full device the holes may take more than this budget.
         with pytest.warns(CheckpointWarning, match="holes") if model is with_an_embedding else contextlib.nullcontext():
             report = rewrite(loss, train, memory=budget)
