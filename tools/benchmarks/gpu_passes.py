@@ -27,7 +27,9 @@ def _open_step(model: Model, mode: str) -> Iterator[Step]:
     start = time.perf_counter()
     graph = runtimes.graph_for("gpu", built.graph, [initializer, *targets, *feeds])
     facts = {**built.facts, "grappler_seconds": time.perf_counter() - start}
-    with contextlib.closing(tf.compat.v1.Session(graph=graph, config=runtimes.config_of("gpu"))) as session:
+    config = runtimes.config_of("gpu")
+    config.operation_timeout_in_ms = 0  # On some CPUs, convolutions in a GPU's layout are very slow.
+    with contextlib.closing(tf.compat.v1.Session(graph=graph, config=config)) as session:
         session.run(initializer)
         yield Step(functools.partial(session.run, targets, feeds), list, facts)
 
