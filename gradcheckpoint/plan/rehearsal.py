@@ -34,9 +34,10 @@ _MOST_THREADS = 8  # gates let no more ops overlap
 _PIECES = 32  # A loop's stack is many small tensors, which need not lie side by side.
 _MOST_MOVING = 0.25  # the chance that an op which could work in place takes a new buffer
 _SPREAD = 2.5  # the standard deviations by which a step may need more than the mean of the plays
-# Where a step assigns more than this share of its peak to variables, each step finds other holes. The room that they
-# need then has a long tail, which a training run will reach.
-_WANDERING, _WANDERING_SPREAD = 0.02, 4.0
+# Where a step assigns to variables, each step finds other holes, and a training run will meet worse ones than a few
+# plays do. One misplaced variable can cost the room of the largest tensor. There is a margin for so many of those.
+_MISPLACED = 2
+_WANDERING = 0.02  # the share of its peak that a step must assign to get the most plays
 _LEAST_PEAK = 4 * 2**20  # A smaller step lives in the holes between its variables, which are not known.
 _AMPLE = 4  # no step is taken to need so many times its peak
 _UNSEEN = 1.01  # for shapes, scalars and other tensors that are too small to follow
@@ -90,7 +91,7 @@ def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
     """
     stage, rng = _Stage(plan, borrowing), random.Random(0)
     regions = [*map(allocator.Region, stage.variables())]
-    wanders = stage.assigned_bytes() > _WANDERING * max(step.slack for step in plan.steps)
+    wanders = stage.assigned_bytes > _WANDERING * max(step.slack for step in plan.steps)
     rounded, extents, peaks = [], [], []
     for _ in range(_MOST_PLAYS if wanders else min(max(_WORK // len(plan.steps), _LEAST_PLAYS), _MOST_PLAYS)):
         devices = stage.play(rng)
@@ -99,8 +100,9 @@ def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
         extents.append(max(room.needed for room in rooms))
         if not plan.view.machine.has_gpu:  # On a GPU, TensorFlow takes all the memory at once.
             peaks += [allocator.peak_in_growing_regions(events, extents[-1], rng) for events in devices]
-    usual, spread = (extents[1:], _WANDERING_SPREAD) if wanders else (extents, _SPREAD)
-    needed = max(*peaks, *extents, statistics.fmean(usual) + spread * statistics.pstdev(usual))
+    usual = extents[wanders:]  # The first step finds the variables side by side.
+    extent = max(*extents, statistics.fmean(usual) + _SPREAD * statistics.pstdev(usual))
+    needed = max([*peaks, extent + min(_MISPLACED * stage.largest_block, stage.assigned_bytes)])
     return Room(statistics.median_high(rounded), int(_UNSEEN * needed))
 
 
@@ -140,6 +142,8 @@ class _Stage:
         self._variables: dict[Node, int] = {}  # the number of each one that a step can move
         self._unwritten: set[int] = set()
         self._parts = [*map(self._part, steps)]
+        self.assigned_bytes = sum(self._blocks[part.assigns[1]][2] for part in self._parts if part and part.assigns)
+        self.largest_block = max((nbytes for _, _, nbytes in self._blocks), default=0)
 
     def _block(self, device: str, nbytes: int, pieces: int = 1, readers: int = 0) -> int:
         self._blocks.append((self._devices.setdefault(device, len(self._devices)), pieces, -(-nbytes // pieces)))
@@ -181,9 +185,6 @@ class _Stage:
         if handle not in self._variables:
             self._variables[handle] = self._block(update.device, nbytes)
         return self._variables[handle]
-
-    def assigned_bytes(self) -> int:
-        return sum(self._blocks[part.assigns[1]][2] for part in self._parts if part and part.assigns)
 
     def variables(self) -> list[list[Event]]:
         """Return, for each device, the variables that the steps move and that have a block before the first."""
