@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hypothesis
 
-from tools import budget_promises, function_recipes, promises, random_graphs, runtimes, tape_promises
+from tools import budget_promises, forced_splits, function_recipes, promises, random_graphs, runtimes, tape_promises
 from tools.benchmarks import hard_cap
 from tools.random_graphs import Recipe
 
@@ -91,11 +91,22 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
     return recipe, error
 
 
-def examine(recipe: Recipe, one_mode: bool = False, shrinks: bool = True) -> collections.Counter[str]:
+def examine_splits(recipe: Recipe, one_mode: bool = False, shrinks: bool = True) -> collections.Counter[str]:
+    """Do as ``examine``, with splits forced. Count the graphs that get any."""
+    with forced_splits.forcing() as loops:
+        tally = examine(recipe, one_mode, shrinks, with_scopes=False)
+    return tally + collections.Counter(split=bool(loops))
+
+
+def examine(
+    recipe: Recipe, one_mode: bool = False, shrinks: bool = True, with_scopes: bool = True
+) -> collections.Counter[str]:
     """Check one graph in every mode, or in one that varies with the graph. Return what to count."""
     tally, twin = collections.Counter(graphs=1), None
     trials = checker(recipe).trials(recipe)
-    for mode, loaded in [[trial for trial in trials if not trial[1]][-1]] if one_mode else trials:
+    trials = [[trial for trial in trials if not trial[1]][-1]] if one_mode else trials
+    for mode, loaded in trials:
+        mode = mode if with_scopes or mode != "scopes" else "auto"  # Scopes alone never split.
         try:
             twin = twin or checker(recipe).twin_of(recipe)
             tally["recomputing"] += checker(recipe).check_mode(recipe, mode, twin, loaded)
@@ -168,6 +179,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no graph after this long")
     parser.add_argument("--functions", action="store_true", help="draw graphs with recompute_grad, scan or a tape")
     parser.add_argument("--budgets", action="store_true", help="measure large graphs under random budgets instead")
+    parser.add_argument("--splits", action="store_true", help="run in pieces whatever can be, along any axis")
     parser.add_argument("--without", nargs="+", default=[], metavar="STEP", help="pass over graphs with these steps")
     listed = "; ".join(f"{name}: {text}" for name, text in runtimes.RUNTIMES.items())
     parser.add_argument("--runtime", choices=runtimes.RUNTIMES, default="default", help=listed)
@@ -177,10 +189,11 @@ def main() -> int:
     recipes = function_recipes.draw(arguments.seed) if arguments.functions else draw(arguments.count, arguments.seed)
     deadline = time.monotonic() + arguments.seconds
     tally: collections.Counter[str] = collections.Counter()
-    worker, check = Worker(), functools.partial(examine, one_mode=arguments.one_mode, shrinks=not arguments.no_shrink)
+    worker, way = Worker(), examine_splits if arguments.splits else examine
+    check = functools.partial(way, one_mode=arguments.one_mode, shrinks=not arguments.no_shrink)
     if arguments.budgets:
-        if arguments.functions or arguments.runtime != "default":
-            parser.error("--budgets goes with neither --functions nor --runtime")
+        if arguments.functions or arguments.splits or arguments.runtime != "default":
+            parser.error("--budgets goes with none of --functions, --splits and --runtime")
         os.environ.update(hard_cap.ENVIRONMENT)
         check = examine_budget
     for recipe in recipes:
@@ -201,6 +214,7 @@ def main() -> int:
             print(f"plain TensorFlow crashes or hangs on {recipe}", flush=True)
             tally.update(unsupported=1)
     outcome = f"{tally['recomputing']} rewrites recomputed something"
+    outcome += f", {tally['split']} graphs ran in pieces" * arguments.splits
     if arguments.budgets:
         outcome = f"{tally['planned']} budgets got a plan, {tally['plain']} needed none, {tally['warned']} a warning"
     print(

@@ -14,6 +14,7 @@ from gradcheckpoint.analysis.needs import predicate_of
 from gradcheckpoint.analysis.view import Table, Use, View
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.pieces import Pieces
 from gradcheckpoint.ir.sharing import aliased
 from gradcheckpoint.machine import costs
 from gradcheckpoint.ops.facts import ALIAS_IF_SAME_SIZE, OVERWRITES, PURE, SWITCHES, Kind
@@ -105,6 +106,8 @@ class _Buffers:
             )
         if node.loop is not None:
             return Use(False, False, reads, makes, reuses, view.loops.costs[node])
+        if isinstance(node.detail, Pieces):
+            return Use(False, False, reads, makes, (), node.detail.cost, node.detail.scratch)
         moved = sum(map(nbytes, (*node.outputs, *inputs) if costs.reads_whole_inputs(node) else node.outputs))
         is_copying_update = node.effect and node in view.copying
         scratch = max(map(nbytes, inputs)) if is_copying_update else costs.scratch(node, view.machine)
@@ -131,7 +134,7 @@ class _Buffers:
         for tensor in inputs:
             if not self.uses[tensor.node].constant:
                 return False
-        if node.kind is Kind.NOISE or node.kind not in PURE:
+        if node.kind is Kind.NOISE or node.kind not in PURE or node.type == "Pieces":
             return False
         most = self._view.machine.folded_bytes
         return node.kind is Kind.ALIAS or node.type in _FILLS or all(t.nbytes < most for t in node.outputs)

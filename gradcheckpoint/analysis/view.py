@@ -88,6 +88,10 @@ class View:
     def inputs(self) -> Mapping[Node, Sequence[Tensor]]:
         return self.graph.inputs
 
+    @property
+    def controls(self) -> Mapping[Node, Sequence[Node]]:
+        return self.graph.controls
+
     @cached_property
     def folded(self) -> frozenset[Node]:
         """The nodes that Grappler makes constants of."""

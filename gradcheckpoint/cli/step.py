@@ -99,10 +99,14 @@ def open_step(arguments: argparse.Namespace, path: Path, data: bytes) -> Step:
 
 
 def _options(
-    arguments: argparse.Namespace, shapes: Mapping[Any, Any] | None = None, device: str | None = None
+    arguments: argparse.Namespace,
+    shapes: Mapping[Any, Any] | None = None,
+    device: str | None = None,
+    chunk: bool = True,
 ) -> Options:
     shapes = {**(shapes or {}), **dict(arguments.shape)}
-    return parse_options(None, arguments.scopes, shapes, arguments.keep, arguments.device or device)
+    device, chunk = arguments.device or device, chunk and not arguments.no_chunk
+    return parse_options(None, arguments.scopes, shapes, arguments.keep, device, chunk)
 
 
 def _load_native_ops(file: parse.GraphFile) -> None:
@@ -126,7 +130,7 @@ def _from_config(arguments: argparse.Namespace, path: Path) -> Step:
 
     def for_batch(batch: int) -> Options:
         sized = network.shapes(batch, arguments.time or TIME)
-        return _options(arguments, {tensor.name: shape for tensor, shape in sized.items()}, config.device)
+        return _options(arguments, {tensor.name: shape for tensor, shape in sized.items()}, config.device, config.chunk)
 
     options = for_batch(arguments.batch or BATCH)
     collections = {"losses": [network.loss.name], "train_op": [train_op.name]}
@@ -141,11 +145,9 @@ def _from_returnn(arguments: argparse.Namespace, file: ConfigFile) -> Step:
     is_sized = bool(arguments.batch or arguments.time)
     shapes = flags.shapes if is_sized else own.shapes + flags.shapes
     batch = batch_of(arguments, step.inputs) if is_sized or not (shapes or step.inputs.largest_batches()) else None
+    options = Options(own.memory, own.scopes + flags.scopes, shapes, own.keep + flags.keep, flags.device or own.device)
     with errors_as_flags():
-        request, batch = step.request(
-            Options(own.memory, own.scopes + flags.scopes, shapes, own.keep + flags.keep, flags.device or own.device),
-            batch,
-        )
+        request, batch = step.request(dataclasses.replace(options, chunk=own.chunk and flags.chunk), batch)
     if batch:
         print(f"gradcheckpoint: planning for {batch}", file=sys.stderr)
     with step.loss.graph.as_default():

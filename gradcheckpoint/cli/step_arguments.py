@@ -43,7 +43,7 @@ def add_step_arguments(
     files = "a MetaGraph (.meta), a GraphDef (.pb, .pbtxt) or a model folder"
     files += "; or a network config (.json, or .py, which is executed)" if configs else ""
     parser.add_argument("file", metavar="FILE", help=files + more)
-    step = parser.add_argument_group("the step and its plan (all but --memory and --device may be repeated)")
+    step = parser.add_argument_group("the step and its plan (the options from --loss on may be repeated)")
     step.add_argument(
         "--memory",
         type=memory,
@@ -53,6 +53,7 @@ def add_step_arguments(
     step.add_argument(
         "--device", choices=DEVICES, help="where the ops without a placement will run (default: as on this machine)"
     )
+    step.add_argument("--no-chunk", action="store_true", help="recompute, but run no op in pieces")
     for flag, metavar, kind, text in (
         ("--loss", "NAME", str, "the loss, or a collection of losses (default: from the losses collection)"),
         ("--target", "NAME", str, "a train op, a gradient or a collection of them (default: the train_op collection)"),

@@ -13,8 +13,8 @@ import tensorflow as tf
 from gradcheckpoint.eager.recording import Record, Recorder, Replayer
 from gradcheckpoint.functional import backward, context
 from gradcheckpoint.functional.call import Call, result_positions, substitute, tensors_in
-from gradcheckpoint.functional.link import link
 from gradcheckpoint.tf import hooks, private, private_tape
+from gradcheckpoint.tf.link import link
 
 _is_watched: contextvars.ContextVar[bool] = contextvars.ContextVar("is_watched", default=False)
 

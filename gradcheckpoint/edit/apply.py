@@ -12,8 +12,10 @@ from gradcheckpoint.edit.copier import Copier, Made
 from gradcheckpoint.edit.data_gates import DataGates
 from gradcheckpoint.edit.exact import pin_originals
 from gradcheckpoint.edit.journal import Journal
+from gradcheckpoint.edit.pieces import stand_ins
 from gradcheckpoint.edit.verify import verify_graph, verify_plan
 from gradcheckpoint.ir.graph import Graph, Node
+from gradcheckpoint.ir.pieces import Sweep
 from gradcheckpoint.plan.steps import Plan, Step
 from gradcheckpoint.tf import pins, private, walk
 
@@ -28,8 +30,11 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
     """
     verify_plan(plan)
     view, read, compiles = plan.view, plan.view.graph, plan.view.machine.compiles
+    sweeps = [step.node.detail.sweep for step in plan.steps if step.node.type == "Pieces"]
+    in_pieces = [member.node for sweep in sweeps for member in sweep.members]
     with private.bare(graph), Journal() as journal:
         pin_originals({view: [step.node for step in plan.steps if step.is_copy and not compiles]}, journal)
+        pin_originals({view: [node for node in in_pieces if not compiles]}, journal)
         for norm in fused_norms(view):
             pins.preserve(norm.op, journal.set_attr)
         copier = Copier(graph, view, len(plan.steps) + read.size + len(view.nodes))
@@ -45,12 +50,21 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
         if read.closed and read.inlined:
             private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in read.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
+    copied += _unseen_by(sweeps)
     # A feed still reaches the readers of a tensor that only passes through an added op.
     passing = [step.node for step in plan.steps if step.node.type in _PASS_ON and not step.node.placed]
     # Packing would not keep the values of a fed float.
     passed_on = {t.name for node in passing for t in view.inputs[node] if not (node.type == "PackBits" and t.is_float)}
     bypassed = [tensor for tensor in journal.bypassed if tensor.name not in passed_on]
     return list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
+
+
+def _unseen_by(sweeps: Sequence[Sweep]) -> list[tf.Tensor]:
+    """Return the tensors that loops over pieces make for themselves."""
+    sites = [member.site for sweep in sweeps for member in sweep.members]
+    inlined = [tensor for site in sites for slot, tensor in enumerate(site.inputs) if site.is_inlined(slot)]
+    made = [tensor for site in sites for tensor in site.node.outputs]
+    return [t.real for t in (*made, *inlined, *(t for sweep in sweeps for t in sweep.constants)) if t.node.placed]
 
 
 class _Editor:
@@ -75,6 +89,12 @@ class _Editor:
         made[step] = self.copier.original(node)
         for (op, slot), tensor in zip(node.ports or ((node.op, slot) for slot in range(len(inputs))), inputs):
             self._journal.set_input(op, slot, tensor)
+        for old in set(node.controls).difference(step.controls):
+            self._journal.replace_control(node.op, old.op)
+        waits += [self.copier.original(other).op for other in step.controls if other not in node.controls]
+        if step.sources and step.sources[0].node.type == "StandIn":
+            for name, value in stand_ins.attributes(node).items():
+                self._journal.set_attr(node.op, name, value)
         if waits:
             self._journal.add_controls(node.op, waits)
 

@@ -38,7 +38,7 @@ class Copier:
         if node not in self._originals:
 
             def lacking(other: Node) -> list[Node]:
-                earlier = (*(tensor.node for tensor in self.wired_inputs(other)), *other.controls)
+                earlier = (*(tensor.node for tensor in self.wired_inputs(other)), *self._view.controls[other])
                 return [n for n in earlier if not n.placed and n not in self._originals]
 
             for other in traversal.sort([node], lacking, repr):
@@ -54,13 +54,14 @@ class Copier:
 
     def controls(self, node: Node) -> list[tf.Operation]:
         """Return the control inputs that every op made for ``node`` has."""
+        controls = self._view.controls[node]
         if node.placed:  # a loop is one node, so the op tells which of its ops is waited for
-            inlined = [self.original(other).op for other in node.controls if not other.placed]
-            kept = {other.op for other in node.controls if other.placed and not other.members}
-            loops = {op for other in node.controls for op in other.members}
+            inlined = [self.original(other).op for other in controls if not other.placed]
+            kept = {other.op for other in controls if other.placed and not other.members}
+            loops = {op for other in controls for op in other.members}
             return [op for op in node.op.control_inputs if op in kept or op in loops] + inlined
         waits = []
-        for other in node.controls:
+        for other in controls:
             waits += [t.real.op for t in other.outputs] if other.members else [self.original(other).op]
         return waits
 

@@ -11,15 +11,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import inf, prod
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from gradcheckpoint.analysis.buffers import notable_size
 from gradcheckpoint.analysis.view import View
-from gradcheckpoint.edit.copier import Made
 from gradcheckpoint.ir.graph import Node
 from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.plan.steps import Step
+
+if TYPE_CHECKING:
+    from gradcheckpoint.edit.copier import Made
 
 _FEWEST_ELEMENTS = 64  # a smaller result may be a shape or a bound, which XLA must know when it compiles
 _REDUCTIONS = frozenset({"BiasAddGrad", "Max", "Mean", "Min", "Prod", "Sum", "UnsortedSegmentSum"})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradcheckpoint.edit.pieces import loop, sizes, stand_ins
 from gradcheckpoint.ir.graph import Node
 from gradcheckpoint.tf import private_loops
 from gradcheckpoint.tf.host import on_host
@@ -60,15 +61,23 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "EnsureShape": lambda node, x: fence(x),
     "Identity": lambda node, x: tf.raw_ops.Identity(input=x),
     "IsZero": lambda node, index: tf.equal(index, 0),
+    "Measure": lambda node, *shape: sizes.measure(node, *shape),
     "Merge": lambda node, *inputs: tf.raw_ops.Merge(inputs=list(inputs)),
     "MulNoNan": lambda node, x, y: tf.raw_ops.MulNoNan(x=x, y=y),
     "NoOp": lambda node: tf.no_op(),
     "PackBits": lambda node, mask: pack_bits(mask),
-    "Shape": lambda node, x: tf.raw_ops.Shape(input=x),
+    "Pieces": lambda node, *inputs: loop.in_pieces(node, inputs, _make),
+    "Shape": lambda node, x: tf.raw_ops.Shape(input=x, out_type=node.outputs[0].dtype),
+    "ShapeOf": lambda node, *inputs: sizes.shape_of(node, inputs),
+    "StandIn": lambda node, result: stand_ins.inputs_for(node.detail, result),
     "Switch": lambda node, x, predicate: tf.raw_ops.Switch(data=x, pred=predicate),
     "UnpackBits": lambda node, bits, shape: unpack_bits(bits, shape, node.outputs[0].dtype),
     "Zeros": lambda node, shape: tf.fill(shape, tf.zeros([], node.outputs[0].dtype)),
 }
+
+
+def _make(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    return _BUILDERS[node.type](node, *inputs)
 
 
 def build(node: Node, inputs: Sequence[tf.Tensor]) -> tuple[tf.Operation, Sequence[tf.Tensor]]:

@@ -36,6 +36,7 @@ def rewrite(
     shapes: Any = None,
     keep: Any = None,
     device: Any = None,
+    chunk: bool = True,
 ) -> Report:
     """Edit the graph in place, so that ``targets`` recompute activations instead of keeping them.
 
@@ -52,8 +53,9 @@ def rewrite(
         shapes: Sizes for unknown dimensions, keyed by tensor or name. They steer the plan only.
         keep: Tensors that are never recomputed, such as a state that will be fed.
         device: ``"cpu"`` or ``"gpu"``: where the ops without a placement will run. By default, on this machine.
+        chunk: Whether ``memory`` may also run the ops around the largest tensors in pieces.
     """
-    request = _request(loss, targets, parse_options(memory, scopes, shapes, keep, device))
+    request = _request(loss, targets, parse_options(memory, scopes, shapes, keep, device, chunk))
     analysis = _analyze(request)
     if private_trace.is_being_traced(analysis.graph):
         _rewrite_later(request, _ignore, warns=False)
@@ -79,14 +81,23 @@ def analyze(
     shapes: Any = None,
     keep: Any = None,
     device: Any = None,
+    chunk: bool = True,
 ) -> Report:
     """Return the report that ``rewrite`` would, and leave the graph untouched."""
-    return _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep, device))).report
+    return _analyze(_request(loss, targets, parse_options(memory, scopes, shapes, keep, device, chunk))).report
 
 
 @hide_from_autograph
 def largest_fit(
-    loss: Any, targets: Any, *, shapes: Any, memory: Any, scopes: Any = None, keep: Any = None, device: Any = None
+    loss: Any,
+    targets: Any,
+    *,
+    shapes: Any,
+    memory: Any,
+    scopes: Any = None,
+    keep: Any = None,
+    device: Any = None,
+    chunk: bool = True,
 ) -> int:
     """Return the largest integer that fits ``memory`` in place of each None in ``shapes``. The graph is untouched.
 
@@ -96,7 +107,7 @@ def largest_fit(
     request = _request(loss, targets, Options())
 
     def request_for(size: int) -> Request:
-        return replace(request, options=parse_options(memory, scopes, with_size(shapes, size), keep, device))
+        return replace(request, options=parse_options(memory, scopes, with_size(shapes, size), keep, device, chunk))
 
     with _outside_loops():
         size, doubts = find_largest(request_for)
@@ -132,13 +143,19 @@ def rewrite_request(request: Request) -> Report:
 
 @contextlib.contextmanager
 def installed(
-    *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None
+    *,
+    memory: Any = None,
+    scopes: Any = None,
+    shapes: Any = None,
+    keep: Any = None,
+    device: Any = None,
+    chunk: bool = True,
 ) -> Iterator[list[Report]]:
     """Send ``tf.gradients``, and the v1 optimizers that call it, through ``gradients`` with these options.
 
     Yields a list that gains a report for each call. The patch is process-wide while it lasts.
     """
-    options = parse_options(memory, scopes, shapes, keep, device)
+    options = parse_options(memory, scopes, shapes, keep, device, chunk)
     reports: list[Report] = []
 
     @hide_from_autograph
@@ -181,7 +198,7 @@ def _gradients(
 def _rewrite_later(request: Request, on_report: Callable[[Report], None], warns: bool = True) -> None:
     hooks.check_trace_end()
     options = request.options
-    key = options.memory, options.scopes, options.device, request.only_keep
+    key = options.memory, options.scopes, options.device, options.chunk, request.only_keep
     job = finished.Job(key, lambda graph: options, on_report, request.only_keep, warns)
     finished.rewrite_later(job, request.losses, request.targets)
 

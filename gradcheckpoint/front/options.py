@@ -13,8 +13,9 @@ from typing import Any
 from gradcheckpoint.errors import ConfigError
 from gradcheckpoint.quoting import one_line, show
 
-NAMES = ("memory", "scopes", "shapes", "keep", "device")
+NAMES = ("memory", "scopes", "shapes", "keep", "device", "chunk")
 DEVICE_KEY = "gradient_checkpoint_device"  # in a config
+CHUNK_KEY = "gradient_checkpoint_chunk"
 DEVICES = ("cpu", "gpu")
 
 _MOST_BYTES = 2**64  # a larger budget means the same, and might not fit in a float
@@ -50,14 +51,18 @@ class Options:
     keep: tuple[Any, ...] = ()
     device: str | None = None
     keys: tuple[tuple[str, str], ...] = ()  # by a tensor's name, the key that a host gives to it in shapes=
+    chunk: bool = True
 
 
 def parse_options(
-    memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None
+    memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None, chunk: Any = True
 ) -> Options:
     """Check the options that need no graph, and raise ``ConfigError`` for a bad one."""
     patterns = tuple(map(_parse_pattern, _listed(scopes)))
-    return Options(parse_memory(memory), patterns, _parse_shapes(shapes), _listed(keep), parse_device(device))
+    if not isinstance(chunk, bool):
+        raise ConfigError(f"chunk must be True or False; got {show(chunk)}")
+    sized = _parse_shapes(shapes)
+    return Options(parse_memory(memory), patterns, sized, _listed(keep), parse_device(device), chunk=chunk)
 
 
 def parse_memory(value: Any) -> Memory | None:
@@ -99,6 +104,13 @@ def device_setting(value: Any) -> str | None:
         return parse_device(value)
     except ConfigError as error:
         raise ValueError(str(error).removeprefix("device ")) from error
+
+
+def chunk_setting(value: Any) -> bool:
+    """Return the ``chunk=`` value for a config's ``gradient_checkpoint_chunk``, or raise ``ValueError``."""
+    if value is not None and not isinstance(value, bool):
+        raise ValueError(f"must be true or false; got {show(value)}")
+    return value is not False
 
 
 def _is_integer(value: Any) -> bool:

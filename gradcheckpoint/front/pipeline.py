@@ -51,6 +51,7 @@ from gradcheckpoint.report import advice
 from gradcheckpoint.report.build import build_report
 from gradcheckpoint.report.floor import budget_error, with_floor
 from gradcheckpoint.report.loops import with_loops
+from gradcheckpoint.report.regions import unsplit, with_regions
 from gradcheckpoint.tf import names, pins, private, walk
 
 PASSES = (retake_maxima, keep_compared, free_constants, read_shapes_early, fence_products)
@@ -114,7 +115,7 @@ def _planner_for(request: Request, tick: Callable[[], object]) -> tuple[_Planner
     inside = None if request.closed else microbatches.find_inside(graph)
     if inside is not None:  # the step lies in the body of a loop, which is a graph of its own
         check_sizes(graph, request.options)
-        request = inside.request(request)
+        request = inside.request(replace(request, options=replace(request.options, chunk=False)))
         graph = _read(request, machine)
     tick()
     return _Planner.of(request, _analyze(request, graph, machine), tick), inside
@@ -187,7 +188,10 @@ class _Planner:
         is_total = budget is not None and budget.resident is not None
         borrowing = borrowing_variables(view.graph, view.machine) if is_total else {}
         rehearsals = Rehearsals(notable, None if budget is None else budget.nbytes, borrowing)
-        problem = Problem(notable, find, memory is not None and memory.goal == "min", tick, rehearsals.room, is_total)
+        # A step that is one of several stages leaves later readers of its tensors, which it does not see.
+        may_split = request.options.chunk and request.whole_peak is None
+        is_nested = memory is not None and memory.goal == "min"
+        problem = Problem(notable, find, is_nested, tick, rehearsals.room, is_total, may_split)
         return _Planner(request, view, around, dict.fromkeys(unpaired), before, problem, budget, rehearsals)
 
     @property
@@ -287,7 +291,8 @@ class _Planner:
         try:
             return search.least_compute(view, self.problem, self._limit or 0, unplanned)
         except search.NoFitError as error:
-            raise budget_error(error.least, self.budget.nbytes, error.minimum, self.budget.resident) from None
+            whole = unsplit(error.least) if self.problem.may_split else ()
+            raise budget_error(error.least, self.budget.nbytes, error.minimum, self.budget.resident, whole) from None
 
     def _follows_a_scope(self, chosen: Timeline) -> bool:
         """Without a budget, scopes are always followed. Any other plan must beat the plain graph."""
@@ -309,8 +314,9 @@ class _Planner:
         by_device = {name: peak if nbytes == after.peak else nbytes for name, nbytes in report.peaks_by_device.items()}
         report = replace(report, peak_after=peak, peaks_by_device=by_device)
         if options.memory is not None:
+            report = with_regions(report, after, self.problem.may_split and self.budget is None)
             report = with_floor(report, after, self._resident, options.memory.goal == "min")
         if view.bodies:
-            cost = max(after.cost, 0.0) + sum(loop.cost for loop in loops)
+            cost = after.extra_cost + sum(loop.cost for loop in loops)
             report = with_loops(report, view, loops, cost / (before.schedule.forward_cost or 1.0))
         return Analysis(request.graph, view, before, after, report, plan, warnings, loops, room=room)

@@ -34,6 +34,7 @@ def function(
     shapes: Any = None,
     keep: Any = None,
     device: Any = None,
+    chunk: bool = True,
     **arguments: Any,
 ) -> Any:
     """Return ``tf.function(step)``, in which the gradients recompute activations instead of keeping them.
@@ -49,9 +50,10 @@ def function(
         shapes: Sizes for unknown dimensions, keyed by argument name. By default, those of the call that is traced.
         keep: The names of tensors that are never recomputed.
         device: As for ``rewrite``.
+        chunk: As for ``rewrite``.
         **arguments: Those of ``tf.function``, such as ``jit_compile`` and ``input_signature``.
     """
-    options = parse_options(memory, scopes, shapes, keep, device)
+    options = parse_options(memory, scopes, shapes, keep, device, chunk)
     if step is None:
         return functools.partial(_function, options=options, arguments=arguments)
     return _function(step, options, arguments)

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from gradcheckpoint.edit import synthetic
 from gradcheckpoint.functional import effects, gates, kept, variables
-from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.region import Region
 from gradcheckpoint.functional.step_constants import SMALL
 from gradcheckpoint.ir import traversal
 from gradcheckpoint.ops.facts import CALLERS, SWITCHES, WHILES
 from gradcheckpoint.tf import clone, marks, pins, private, private_backward, private_loops, private_tape, walk
+from gradcheckpoint.tf.link import is_link
 
 
 class Copies:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from gradcheckpoint.functional import backward, first_call, region, second_call
 from gradcheckpoint.functional.call import Call, substitute
-from gradcheckpoint.functional.link import link
 from gradcheckpoint.tf import hooks
+from gradcheckpoint.tf.link import link
 
 
 def run(call: Call, seed: tf.Tensor) -> Any:

@@ -10,12 +10,12 @@ import tensorflow as tf
 from gradcheckpoint.functional import context, effects, gates, variables
 from gradcheckpoint.functional.call import Call, result_positions, tensors_in
 from gradcheckpoint.functional.draws import Draws
-from gradcheckpoint.functional.link import is_link
 from gradcheckpoint.functional.trace import Trace, aliases
 from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops import rules
 from gradcheckpoint.ops.facts import CALLERS, PURE, PURE_BUT_UNSIZED, Kind, is_draw, kind_of
 from gradcheckpoint.tf import pins, private_backward, private_tape
+from gradcheckpoint.tf.link import is_link
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -20,12 +20,12 @@ from gradcheckpoint.functional import backward, context, effects, gates, variabl
 from gradcheckpoint.functional.call import tensors_in
 from gradcheckpoint.functional.draws import Draws
 from gradcheckpoint.functional.first_call import FirstCall, Source
-from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.outline import Outline
 from gradcheckpoint.functional.region import uses_a_table
 from gradcheckpoint.functional.trace import Trace, aliases
 from gradcheckpoint.ops.facts import WHILES, is_draw
 from gradcheckpoint.tf import marks, pins, private, private_backward, private_tape, walk
+from gradcheckpoint.tf.link import link
 
 _CONTEXT_COLLECTIONS = (tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT)
 

@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from gradcheckpoint.functional import gates
-from gradcheckpoint.functional.link import link
 from gradcheckpoint.functional.trace import Trace, aliases
 from gradcheckpoint.ops.facts import CALLERS, ENTERS, SLICES, SWITCHES, WHILES, Kind, kind_of
 from gradcheckpoint.tf import private, private_backward, private_tape, walk
+from gradcheckpoint.tf.link import link
 
 _FORWARDERS = ENTERS | SWITCHES | {"Identity", "RefIdentity"}
 _SNAPSHOTS = "_gradcheckpoint_snapshots"

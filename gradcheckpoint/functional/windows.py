@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.functional.link import link
 from gradcheckpoint.tf import private_tape
+from gradcheckpoint.tf.link import link
 
 
 @dataclasses.dataclass(frozen=True)

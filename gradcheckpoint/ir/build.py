@@ -24,7 +24,7 @@ def synthetic(
     """Return a new node that the editor builds next to ``beside``, with outputs shaped as ``like``."""
     place = {"device": beside.device, "near": beside.near or beside.op, "branch": beside.branch, "mark": beside.mark}
     node = Node(f"{beside.name}/{suffix}", type_, kind_of(type_), tuple(inputs), **{**place, **fields})
-    outputs = (Tensor(node, index, t.dtype, t.itemsize, t.shape, t.static) for index, t in enumerate(like))
+    outputs = (Tensor(node, i, t.dtype, t.itemsize, t.shape, t.static, partial=t.partial) for i, t in enumerate(like))
     return fill(node, outputs=tuple(outputs))
 
 

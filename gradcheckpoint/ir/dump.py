@@ -12,7 +12,8 @@ def dump(graph: Graph, notes: Callable[[Node], Iterable[str]] = lambda node: ())
     lines = []
     for node in graph.nodes:
         results = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in node.outputs)
-        inputs = ", ".join([*map(short_name, graph.inputs[node]), *(f"^{other.name}" for other in node.controls)])
+        waits = (f"^{other.name}" for other in graph.controls[node])
+        inputs = ", ".join([*map(short_name, graph.inputs[node]), *waits])
         comment = ", ".join(notes(node))
         lines.append(f"{node.name}{results and ': '}{results} = {node.type}({inputs}){comment and '  # '}{comment}")
     return "\n".join(lines)

@@ -31,6 +31,12 @@ class Tensor:
     static: bool = True  # whether TensorFlow knows the shape without being told any sizes
     real: Any = None  # the tf.Tensor, if the tf.Graph has it
     is_reference: bool = False  # whether its dtype is that of a reference variable, such as float32_ref
+    partial: tuple[int | None, ...] | None = None  # what TensorFlow knows of a shape that is not static
+
+    @property
+    def known_shape(self) -> tuple[int | None, ...] | None:
+        """The sizes that hold in every step, with None for the others. It is None itself if the rank is not known."""
+        return self.shape if self.static else self.partial
 
     @property
     def name(self) -> str:
@@ -72,7 +78,8 @@ class Node:
     """An op, or a whole Switch/Merge loop.
 
     ``inputs`` are the tensors that the node was read or made with. A pass may put others with the same values in their
-    place, so ask ``Graph.inputs`` for the edges, and use this field only for values, shapes and dtypes.
+    place, so ask ``Graph.inputs`` for the edges, and use this field only for values, shapes and dtypes. A region that
+    runs in pieces changes control edges too, so the stages after it ask ``Graph.controls`` for those.
     """
 
     name: str
@@ -92,6 +99,7 @@ class Node:
     members: Sequence[Any] = ()  # for a Switch/Merge loop, its ops
     loop: Any = None  # for a loop, the ``Loop`` of ir/loops.py
     hidden: Sequence[Hidden] = ()  # for a call, the ops inside it
+    detail: Any = None  # for the nodes of a region that runs in pieces, a value of ir/pieces.py
     outputs: Sequence[Tensor] = ()
 
     def __repr__(self) -> str:
@@ -118,6 +126,7 @@ class Graph:
     fetches: Sequence[Tensor] = ()  # the targets that are tensors
     goals: Sequence[Node] = ()  # the nodes of all targets
     rerouted: Mapping[Node, Sequence[Tensor]] = field(default_factory=dict)  # the inputs that passes have changed
+    rewaited: Mapping[Node, Sequence[Node]] = field(default_factory=dict)  # the same for control inputs
     size: int = 0  # the number of nodes that were read
     closed: bool = False  # a finished function: it runs whole, so no part of it can be fetched or fed
     asks_for_xla: bool = False
@@ -125,6 +134,7 @@ class Graph:
     inlined: Mapping[Any, tuple[Sequence[Tensor], Node]] = field(default_factory=dict)  # op: its outputs, and its end
     assumed: Sequence[Tensor] = ()  # inputs whose size was not given
     unknown: Sequence[Tensor] = ()  # results whose size could not be inferred
+    value_of: Callable[[Tensor], Any] = lambda tensor: None  # a short integer tensor at the planned sizes, or None
 
     @cached_property
     def inputs(self) -> Mapping[Node, Sequence[Tensor]]:
@@ -133,10 +143,16 @@ class Graph:
         return _Edges(lambda node: rerouted.get(node, node.inputs), self.nodes)
 
     @cached_property
+    def controls(self) -> Mapping[Node, Sequence[Node]]:
+        """The nodes that each node waits for in this graph."""
+        rewaited = self.rewaited
+        return _Edges(lambda node: rewaited.get(node, node.controls), self.nodes)
+
+    @cached_property
     def predecessors(self) -> Mapping[Node, Sequence[Node]]:
         """The nodes that each node reads or waits for."""
-        inputs = self.inputs
-        return _Edges(lambda node: (*[tensor.node for tensor in inputs[node]], *node.controls), self.nodes)
+        inputs, controls = self.inputs, self.controls
+        return _Edges(lambda node: (*[tensor.node for tensor in inputs[node]], *controls[node]), self.nodes)
 
     @cached_property
     def ends(self) -> frozenset[Node]:
@@ -145,10 +161,10 @@ class Graph:
 
     def needed(self) -> tuple[Node, ...]:
         """Return the nodes that a loss or a target needs."""
-        needed, inputs = set(self.ends), self.inputs
+        needed, inputs, rewaited = set(self.ends), self.inputs, self.rewaited
         for node in reversed(self.nodes):
             if node in needed:
-                needed.update([tensor.node for tensor in inputs[node]], node.controls)
+                needed.update([tensor.node for tensor in inputs[node]], rewaited.get(node, node.controls))
         return tuple(node for node in self.nodes if node in needed)
 
     def readers(self, nodes: Iterable[Node]) -> dict[Tensor, list[Node]]:

@@ -15,6 +15,7 @@ from gradcheckpoint.machine.model import Machine
 from gradcheckpoint.ops.facts import RECURRENT, Kind
 
 PER_BYTE = 2.5
+PER_LAUNCH = 2e5  # for starting an op, which counts only where a loop starts many
 _STREAMED = 0.5  # the share of that for an elementwise op that broadcasts nothing but scalars
 _PER_ELEMENT = {
     **dict.fromkeys(("Tanh", "Pow", "Transpose", "SelectV2", "ConcatV2"), 15),

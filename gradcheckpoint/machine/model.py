@@ -16,6 +16,7 @@ class Machine:
     cache_bytes: int = 64 * 2**20  # of the CPU's last cache, which that buffer fills for a 3-D convolution
     compiles: bool = False  # whether XLA compiles the whole step
     folded_bytes: int = 10 * 2**20  # TensorFlow folds a constant expression up to this size, and keeps it between steps
+    piece_bytes: int = 2 * 2**20  # The largest tensor of a piece is no smaller, or the device would idle between ops.
 
     @property
     def has_gpu(self) -> bool:
@@ -23,4 +24,4 @@ class Machine:
 
 
 # A plan for a GPU is the same wherever it is made. So it assumes of the host whatever takes the most memory or care.
-GPU = Machine("GPU:0", has_onednn=False, threads=1024, may_fuse_batch_norm=True)
+GPU = Machine("GPU:0", has_onednn=False, threads=1024, may_fuse_batch_norm=True, piece_bytes=8 * 2**20)

@@ -127,6 +127,7 @@ def build(source: Source, *, scopes: bool = True, seed: int | None = None) -> Ne
                     with gradcheckpoint.exclude_scope() if excluded else contextlib.nullcontext():
                         builder.add_layer(spec)
         losses = [builder.add_loss(spec) for spec in config.layers if "loss" in spec.options]
+        options = {"memory": config.memory, "device": config.device, "chunk": None if config.chunk else False}
         return Network(
             graph,
             builder.inputs,
@@ -135,7 +136,7 @@ def build(source: Source, *, scopes: bool = True, seed: int | None = None) -> Ne
             builder.parameters.variables,
             loss=tf.add_n(losses, name="loss") if losses else None,
             updates=tuple(builder.updates),
-            options={name: value for name in ("memory", "device") if (value := getattr(config, name)) is not None},
+            options={name: value for name, value in options.items() if value is not None},
         )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Union
 
-from gradcheckpoint.front.options import DEVICE_KEY, device_setting, memory_setting
+from gradcheckpoint.front.options import CHUNK_KEY, DEVICE_KEY, chunk_setting, device_setting, memory_setting
 from gradcheckpoint.network import files, values
 from gradcheckpoint.network.common_options import PARAMETER_NOISE
 from gradcheckpoint.network.wiring import LayerSpec, check_name, wire
@@ -32,6 +32,7 @@ class Config:
     noise: Mapping[str, Any]
     memory: int | str | None
     device: str | None = None
+    chunk: bool = True
 
 
 Source = Union[Config, Mapping[str, Any], str, "os.PathLike[str]"]
@@ -40,6 +41,7 @@ Source = Union[Config, Mapping[str, Any], str, "os.PathLike[str]"]
 _SETTINGS: dict[str, values.Check] = {
     "gradient_checkpoint": memory_setting,
     DEVICE_KEY: device_setting,
+    CHUNK_KEY: chunk_setting,
     **PARAMETER_NOISE,
 }
 _TOP_LEVEL: dict[str, values.Check] = {"extern_data": values.table, "network": values.table, **_SETTINGS}
@@ -89,6 +91,7 @@ def _parse(entries: object) -> Config:
         noise={key: options[key] for key in PARAMETER_NOISE if key in options},
         memory=options.get("gradient_checkpoint"),
         device=options.get(DEVICE_KEY),
+        chunk=options.get(CHUNK_KEY, True),
     )
 
 

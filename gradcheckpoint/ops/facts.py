@@ -60,12 +60,12 @@ _TYPES = {
         FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannelGradient RaggedGather RaggedTensorToTensor
         SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments SparseSegmentSumWithNumSegments
         TensorScatterUpdate
-        Zeros PackBits UnpackBits""",
+        Zeros PackBits UnpackBits Measure ShapeOf StandIn""",
     Kind.HEAVY: """BatchMatMul BatchMatMulV2 BatchMatMulV3 Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D
         Conv3DBackpropFilterV2 Conv3DBackpropInputV2 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
         DepthwiseConv2dNativeBackpropInput Einsum FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D MatMul RFFT RFFT2D
         SparseTensorDenseMatMul Conv XlaEinsum BlockLSTM BlockLSTMGrad BlockLSTMGradV2 BlockLSTMV2 GRUBlockCell
-        GRUBlockCellGrad LSTMBlockCell LSTMBlockCellGrad""",
+        GRUBlockCellGrad LSTMBlockCell LSTMBlockCellGrad Pieces""",
     Kind.STEP: """Ceil Equal Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual Mod
         NotEqual Rint Round Sign TruncateDiv FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars
         FakeQuantWithMinMaxVarsPerChannel""",
@@ -126,6 +126,12 @@ ALIAS_IF_SAME_SIZE = frozenset({"BroadcastTo", "Mean", "Pad", "Slice", "StridedS
 SLICES = frozenset({"Slice", "Split", "SplitV", "StridedSlice", "Unpack"})
 # Not element by element, but the kernel overwrites its first input when it can.
 OVERWRITES = frozenset({"LogSoftmax", "Softmax"})
+
+# These can be given small inputs from which they make any result, as edit/pieces/stand_ins.py does for a target.
+STAND_INS = frozenset(
+    """BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAddGrad Conv2DBackpropFilter Einsum MatMul
+    Max Mean Min Prod Sum""".split()  # noqa: SIM905
+)
 
 # A wrapped function copies the ops whose types start so. The planner does not, as it cannot tell their sizes.
 PURE_BUT_UNSIZED = ("TensorList", "EmptyTensorList", "Optional", "CudnnRNN")

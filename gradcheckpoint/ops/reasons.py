@@ -59,6 +59,18 @@ class Reason(Enum):
     ITEM = auto()
     SESSION_OPEN = auto()
 
+    # Pieces. All but the first say why a tensor is not split.
+    PIECES = auto()
+    NO_AXIS_RULE = auto()
+    NEEDS_WHOLE = auto()
+    HELD_WHOLE = auto()
+    IN_BRANCH = auto()
+    TARGET = auto()
+    ROUNDS_APART = auto()
+    CHANGES_FETCH = auto()
+    REPEATS_OFTEN = auto()
+    NO_LOWER = auto()
+
     # The tensor could be recomputed, but the plan does not.
     CHECKPOINT = auto()
     OUTSIDE_SCOPES = auto()

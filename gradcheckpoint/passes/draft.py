@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from gradcheckpoint.analysis.keeps import Keeps
 from gradcheckpoint.analysis.view import Part, Table, View
 from gradcheckpoint.ir.build import spec, synthetic
 from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.traversal import sort
 
 
 class Draft:
@@ -20,8 +21,10 @@ class Draft:
         self._view = view
         self._after: dict[Node, list[Node]] = {}
         self._rerouted = dict(view.graph.rerouted)
+        self._rewaited = dict(view.graph.rewaited)
+        self._order: Sequence[Node] | None = None
         self._changed: set[Node] = set()
-        self._forward: list[Node] = []
+        self._forward: set[Node] = set()
         self._scopes = Table(None, view.scopes)
         self.needs: Table[Part, int] = Table(0, view.needs)
         self.kept = Keeps(view)
@@ -29,6 +32,16 @@ class Draft:
     def inputs(self, node: Node) -> Sequence[Tensor]:
         """Return what ``node`` reads after the changes so far."""
         return self._rerouted.get(node, node.inputs)
+
+    def controls(self, node: Node) -> Sequence[Node]:
+        """Return what ``node`` waits for after the changes so far."""
+        return self._rewaited.get(node, node.controls)
+
+    def predecessors(self, node: Node) -> list[Node]:
+        return [*(tensor.node for tensor in self.inputs(node)), *self.controls(node)]
+
+    def is_forward(self, node: Node) -> bool:
+        return node in self._forward or node in self._view.forward
 
     def add(
         self,
@@ -53,7 +66,7 @@ class Draft:
         self.needs.update(dict.fromkeys((node, *node.outputs), needs))
         self._scopes[node] = self._scopes[beside]
         if beside in self._view.forward if forward is None else forward:
-            self._forward.append(node)
+            self._forward.add(node)
         self._after.setdefault(after or beside, []).append(node)
         self._changed.add(node)
         return node
@@ -67,6 +80,19 @@ class Draft:
         self._rerouted[node] = tuple(inputs)
         self._changed.add(node)
 
+    def set_controls(self, node: Node, controls: Iterable[Node]) -> None:
+        self._rewaited[node] = tuple(dict.fromkeys(controls))
+
+    def bring_forward(self, node: Node) -> None:
+        self._forward.add(node)
+
+    def reorder(self, also_after: Callable[[Node], Iterable[Node]]) -> None:
+        """Move nodes ahead of those that now need them, or raise ``CycleError``. No node is added after this."""
+        self._order = sort(self._nodes(), lambda node: (*self.predecessors(node), *also_after(node)), repr)
+
+    def _nodes(self) -> Sequence[Node]:
+        return self._order or [new for node in self._view.nodes for new in (node, *self._after.get(node, ()))]
+
     def reroute(self, readers: Iterable[Node], old: Tensor, new: Tensor) -> None:
         """Let ``readers`` read ``new`` in place of ``old``."""
         for reader in readers:
@@ -77,9 +103,8 @@ class Draft:
         view = replace(self._view, kept=self.kept, **tables)
         if not self._changed:
             return view
-        nodes = tuple(new for node in view.nodes for new in (node, *self._after.get(node, ())))
-        graph, forward = replace(view.graph, nodes=nodes, rerouted=self._rerouted), view.forward.union(self._forward)
-        view = replace(view, graph=graph, forward=forward, scopes=self._scopes, needs=self.needs)
+        graph = replace(view.graph, nodes=tuple(self._nodes()), rerouted=self._rerouted, rewaited=self._rewaited)
+        view = replace(view, graph=graph, forward=view.forward | self._forward, scopes=self._scopes, needs=self.needs)
         return with_changed_buffers(view, self._changed)
 
 

@@ -80,7 +80,7 @@ def _unordered(readers: Sequence[Step]) -> list[Step]:
 def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
     lazy = lazy_nodes(view)
     fixed = set(view.graph.ends)
-    fixed.update(other for step in plan.steps for other in step.node.controls)
+    fixed.update(other for step in plan.steps for other in step.controls)
     shared: dict[Step, int] = {}  # what all of a step's readers may need
     allowed = {}
     for step in reversed(plan.steps):
@@ -110,7 +110,7 @@ def _chain(
         node, use = step.node, step.use
         history = histories.setdefault(node.device, [])
         count, needs, through = len(history), view.needs[node], []
-        for source in (*step.sources, *(originals[other] for other in node.controls)):
+        for source in (*step.sources, *(originals[other] for other in step.controls)):
             then, ancestors = after[source]
             is_near = source.node.device == node.device and count - then < _WINDOW
             through.append(ancestors << count - then if is_near else 0)

@@ -62,7 +62,7 @@ def find_merges(steps: Sequence[Step], originals: dict[Node, Step]) -> Merges:
 
 
 def _predecessors(step: Step, originals: dict[Node, Step]) -> list[Step]:
-    return [*step.sources, *step.guards, *(originals[other] for other in step.node.controls)]
+    return [*step.sources, *step.guards, *(originals[other] for other in step.controls)]
 
 
 def _needs(second: Step, first: Step, originals: dict[Node, Step], closed: Container[Step]) -> bool:

@@ -131,7 +131,7 @@ class _Stage:
         numbers = {step: number for number, step in enumerate(steps)}
         originals = {step.node: step for step in steps if step.is_moved or not step.is_copy}
         for number, step in enumerate(steps):
-            for other in {*step.sources, *step.gates, *step.guards, *map(originals.__getitem__, step.node.controls)}:
+            for other in {*step.sources, *step.gates, *step.guards, *map(originals.__getitem__, step.controls)}:
                 self._successors[numbers[other]].append(number)
                 self._waiting[number] += 1
         self._devices: dict[str, int] = {}

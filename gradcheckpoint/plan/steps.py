@@ -20,6 +20,7 @@ class Step:
     node: Node
     use: Use
     sources: list[Step]
+    controls: Sequence[Node] = ()  # the nodes whose originals it waits for in any plan
     is_copy: bool = False  # whether the editor makes a new op, beside the node's own
     is_moved: bool = False  # a copy that takes the place of the original, so that it can be gated
     gates: Sequence[Step] = ()
@@ -67,7 +68,7 @@ def spell_out(timeline: Timeline) -> Plan:
     needed = {originals[node] for node in view.graph.ends}
     for step in reversed(speller.steps):
         if step in needed:
-            needed.update(step.sources, (originals[node] for node in step.node.controls))
+            needed.update(step.sources, (originals[node] for node in step.controls))
     return _guard_updates(view, [step for step in speller.steps if step in needed], originals)
 
 
@@ -81,13 +82,13 @@ class _Speller:
 
     def add_original(self, node: Node) -> None:
         sources = [self.originals[tensor.node] for tensor in self._view.inputs[node]]
-        self.originals[node] = step = Step(node, self._view.uses[node], sources)
+        self.originals[node] = step = Step(node, self._view.uses[node], sources, self._view.controls[node])
         self.steps.append(step)
 
     def add_run(self, run: Run) -> Step:
         copied = {value.buffer: value for value in run.reads if value.run.is_copy}
         sources = [self._source(tensor, copied) for tensor in self._view.inputs[run.node]]
-        step = Step(run.node, run.use, sources, run.is_copy, run=run)
+        step = Step(run.node, run.use, sources, self._view.controls[run.node], run.is_copy, run=run)
         self._of_run[run] = step
         self.steps.append(step)
         if not run.is_copy:
@@ -126,7 +127,7 @@ class _Speller:
     def _alias(self, node: Node, sources: list[Step]) -> Step:
         key = (node, *sources)
         if key not in self._aliases:
-            self._aliases[key] = Step(node, self._view.uses[node], sources, is_copy=True)
+            self._aliases[key] = Step(node, self._view.uses[node], sources, self._view.controls[node], is_copy=True)
             self.steps.append(self._aliases[key])
         return self._aliases[key]
 
@@ -157,7 +158,7 @@ def _delay_updates(steps: list[Step], position: dict[Step, int], originals: dict
     successors: dict[Step, list[Step]] = {step: [] for step in steps}
     waiting = dict.fromkeys(steps, 0)
     for step in steps:
-        for other in (*step.sources, *step.guards, *(originals[node] for node in step.node.controls)):
+        for other in (*step.sources, *step.guards, *(originals[node] for node in step.controls)):
             successors[other].append(step)
             waiting[step] += 1
     ready = [position[step] for step in steps if not waiting[step]]

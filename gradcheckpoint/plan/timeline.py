@@ -16,6 +16,7 @@ import numpy as np
 
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.pieces import Pieces
 
 _MOST_COPIES = 64  # The most copies of one op. Plans nest far less deeply, so this only bounds work on odd graphs.
 
@@ -80,18 +81,22 @@ class Schedule:
     fetched: frozenset[Tensor]
     devices: Mapping[str, int]
     turn: int  # the time of the first op after the forward pass
-    forward_cost: float
+    forward_cost: float  # as it is without pieces
+    pieces: Sequence[Pieces]
 
     @staticmethod
     def of(view: View, order: Sequence[Node]) -> Schedule:
         names = sorted({node.device for node in order if view.uses[node].makes}) or [order[0].device]
+        pieces = [node.detail for node in order if node.type == "Pieces"]
         return Schedule(
             view,
             order,
             frozenset(buffer for tensor in view.graph.fetches for buffer in view.behind[tensor]),
             {name: number for number, name in enumerate(names)},
             1 + max((time for time, node in enumerate(order) if node in view.forward), default=-1),
-            sum(view.uses[node].cost for node in order if node in view.forward),
+            sum(view.uses[node].cost for node in order if node in view.forward and node.type != "Pieces")
+            + sum(loop.forward_cost for loop in pieces),
+            pieces,
         )
 
     @cached_property
@@ -189,9 +194,14 @@ class Timeline:
         return divmod(int(self.memory.argmax()), self.memory.shape[1])
 
     @property
+    def extra_cost(self) -> float:
+        """The cost of the copies, and what working in pieces adds."""
+        return max(self.cost, 0.0) + sum(loop.repeated_cost + loop.overhead for loop in self.schedule.pieces)
+
+    @property
     def extra_compute(self) -> float:
-        """The cost of the copies, in forward passes."""
-        return max(self.cost, 0.0) / (self.schedule.forward_cost or 1.0)
+        """The same, in forward passes."""
+        return self.extra_cost / (self.schedule.forward_cost or 1.0)
 
     def device(self, node: Node) -> int:
         return self.schedule.devices.get(node.device, 0)

@@ -68,6 +68,7 @@ def read(
         inlined=reader.inlined,
         assumed=tuple(top.sizer.assumed),
         unknown=tuple(top.sizer.unknown),
+        value_of=top.sizer.value_of,
     )
     graph = _iteration(graph, around) if around else graph
     show_as_slices(graph, graph.tensors_for(keep))

@@ -7,13 +7,14 @@ are remembered by op type, attributes and inputs, so repeated layers and repeate
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Optional
 
 import numpy as np
 import tensorflow as tf
 
+from gradcheckpoint.ir import traversal
 from gradcheckpoint.ir.build import fill
 from gradcheckpoint.ir.graph import ASSUMED_SIZE, Node, Tensor
 from gradcheckpoint.ir.loops import unwrapped
@@ -79,7 +80,7 @@ class Sizer:
         """Set the shapes of the node's outputs, of which ``known`` is what the graph says."""
         outputs = node.outputs
         for tensor, shape in zip(outputs, known):
-            fill(tensor, static=shape is not None and None not in shape)
+            fill(tensor, static=shape is not None and None not in shape, partial=shape)
         answers = self.arrays.follow(node, self._value) or []
         if not answers and (
             not all(tensor.static for tensor in outputs) or (self._dynamic and self._may_have_value(node, known))
@@ -101,6 +102,7 @@ class Sizer:
         """Size ``tensor``, which is ``source`` on the other side of a loop's edge."""
         static = known is not None and None not in known
         fill(tensor, static=static, shape=known if static else self._given.get(tensor.name, source.shape))
+        fill(tensor, partial=source.known_shape if is_unchanged else known)
         if tensor.dtype == "resource":
             self._handles[tensor] = self._handles.get(unwrapped(source), unwrapped(source))
         if source in self.arrays:
@@ -112,6 +114,20 @@ class Sizer:
         """Return the value of an integer scalar, if it follows from the sizes."""
         value = self._value(tensor)
         return None if value is None or value.size != 1 else int(value.item())
+
+    def value_of(self, wanted: Tensor) -> Any:
+        """Return the value of a short integer tensor, if it follows from the sizes. It is worked out on demand."""
+
+        def sources(tensor: Tensor) -> Sequence[Tensor]:
+            is_computed = self._value(tensor) is None and tensor.node.kind in PURE and not tensor.is_float
+            return tensor.node.inputs if is_computed and tensor.node.kind is not Kind.SHAPE else ()
+
+        for tensor in traversal.sort([wanted], sources, repr):
+            node = tensor.node
+            is_known = node.kind is Kind.SHAPE or all(self._value(source) is not None for source in node.inputs)
+            if self._value(tensor) is None and node.kind in PURE and node.op is not None and is_known:
+                self._values.update((t, v) for t, (_, v) in zip(node.outputs, self._infer(node)) if v is not None)
+        return self._value(wanted)
 
     def _may_have_value(self, node: Node, known: list[Partial]) -> bool:
         if node.kind not in PURE or not node.outputs or not _is_index(node.outputs[0].dtype, known[0]):

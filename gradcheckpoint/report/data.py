@@ -27,6 +27,15 @@ class Lifetime(Entry):
     is_copy: bool
 
 
+@dataclass(frozen=True)
+class Region(Entry):
+    """Ops that run in pieces. It is named after its largest tensor, which is split along ``axis``."""
+
+    axis: int
+    pieces: int  # at the planned sizes
+    ops: int
+
+
 @dataclass(frozen=True, repr=False)
 class Profile:
     """The predicted memory over one step.
@@ -68,7 +77,7 @@ class Report:
         peak_before: The peak of the plain graph on its fullest device.
         peak_after: The peak of the rewritten graph on its fullest device.
         peaks_by_device: The peak of the rewritten graph on each device.
-        extra_compute: The cost of the copies; 1.0 is one more forward pass.
+        extra_compute: The cost of the copies and of working in pieces; 1.0 is one more forward pass.
         recomputed: The tensors that are computed again, largest first.
         kept: The tensors that are held from the forward pass for the backward pass, largest first.
         before: Memory over the step of the plain graph.
@@ -78,6 +87,8 @@ class Report:
         curve: Other plans, by rising peak. Only ``gradcheckpoint inspect --html`` searches for them.
         floor: Under ``memory=``, what is on the device at the peak, by kind. Each reason says what would lower it.
         floor_lines: The lines of code that made the tensors in ``floor``. A graph from a file has none.
+        regions: The parts of the step that run in pieces, largest first.
+        unsplit: The tensor that sets the floor, if it is large enough to be split, with why it is not.
     """
 
     peak_before: int
@@ -93,6 +104,8 @@ class Report:
     curve: tuple[CurvePoint, ...] = ()
     floor: tuple[Entry, ...] = ()
     floor_lines: tuple[str, ...] = field(default=(), compare=False)
+    regions: tuple[Region, ...] = ()
+    unsplit: tuple[Entry, ...] = ()
 
     def to_json(self) -> str:
         """Return the fields under their own names, with a format version."""

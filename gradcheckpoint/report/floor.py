@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from gradcheckpoint.analysis.view import View
@@ -13,7 +13,7 @@ from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.timeline import Timeline, Value
 from gradcheckpoint.report.data import Entry, Report
 from gradcheckpoint.report.reasons import in_words
-from gradcheckpoint.report.text import floor_rows
+from gradcheckpoint.report.text import floor_rows, unsplit_in_words
 from gradcheckpoint.sizes import format_bytes
 from gradcheckpoint.tf import marks
 
@@ -42,7 +42,9 @@ def resident_in_words(resident: Resident) -> str:
     )
 
 
-def budget_error(least: Timeline, budget: int, minimum: int, resident: Resident | None = None) -> BudgetError:
+def budget_error(
+    least: Timeline, budget: int, minimum: int, resident: Resident | None = None, unsplit: Sequence[Entry] = ()
+) -> BudgetError:
     """Say that no plan fits in ``budget``, and what is alive at the peak of ``least``, which would meet ``minimum``.
 
     Both figures are for the step alone. ``resident`` is given if the user's budget is a total.
@@ -58,7 +60,8 @@ def budget_error(least: Timeline, budget: int, minimum: int, resident: Resident 
     floor = [Entry(name, (), nbytes, remedy) for (name, remedy), nbytes, _ in _parts(least, resident or Resident())]
     return BudgetError(
         f"no plan fits in {asked}: the least budget that can be met is {needed}. The largest of the {len(values)} "
-        f"tensors that are alive at that plan's peak:{largest}\n" + "\n".join(floor_rows(floor)),
+        f"tensors that are alive at that plan's peak:{largest}\n"
+        + "\n".join([*floor_rows(floor), *map(unsplit_in_words, unsplit)]),
         minimum,
     )
 

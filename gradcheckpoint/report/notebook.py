@@ -25,6 +25,7 @@ def render(report: Report) -> str:
         bar = f"{_BAR};background:{colour};width:{60 * peak / highest:.1f}%"
         parts.append(f'<div><span style="{bar}"></span> {format_bytes(peak)} {label}</div>')
     parts += [f"<p>Note: {escape(note)}</p>" for note in text.remarks(report)]
+    parts += [f"<p>{escape(f'{r.name} {list(r.shape)}: {r.reason}')}</p>" for r in report.regions[:_ROWS]]
     parts += [_at_peak("before", report.before, ""), _at_peak("after", report.after, " open")]
     return f"<div>{''.join(parts)}</div>"
 

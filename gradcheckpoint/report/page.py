@@ -39,7 +39,7 @@ def render(report: Report) -> str:
         "profiles": [packed(report.before), packed(report.after)],
         "rows": [
             (number(entry.name), number(str(list(entry.shape))), entry.bytes, number(fate), number(entry.reason))
-            for fate, entries in (*fates, ("temporary", passing))
+            for fate, entries in (("split", report.regions), *fates, ("temporary", passing))
             for entry in entries
         ],
         "strings": list(strings),

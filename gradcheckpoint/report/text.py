@@ -37,6 +37,7 @@ def render(report: Report) -> str:
     for title, entries in _sorts(report):
         lines += [_tally(title, entries), *_rows(entries, _ROWS, "  ")]
     lines += [*floor_rows(report.floor), *(f"  {line}" for line in report.floor_lines)]
+    lines += map(unsplit_in_words, report.unsplit)
     return "\n".join(lines + [f"note: {note}" for note in report.notes])
 
 
@@ -47,7 +48,9 @@ def render_peaks(report: Report) -> str:
         lines += _at_peak("the peak", report.after)
     else:
         lines += _at_peak("the peak before", report.before) + _at_peak("the peak after", report.after)
-    lines += [""] * bool(report.floor) + floor_rows(report.floor)
+    if report.regions:
+        lines += ["", "what runs in pieces", *_rows(report.regions, _ROWS, "")]
+    lines += [""] * bool(report.floor) + floor_rows(report.floor) + [*map(unsplit_in_words, report.unsplit)]
     if report.unknown_sizes:
         lines += ["", "sizes that were assumed", *_rows(report.unknown_sizes, _ROWS, "")]
     return "\n".join(lines + [""] * bool(report.notes) + [f"note: {note}" for note in report.notes])
@@ -56,7 +59,11 @@ def render_peaks(report: Report) -> str:
 def remarks(report: Report) -> list[str]:
     """Return the notes, and a sentence on each of the largest parts of the floor."""
     parts = (f"{format_bytes(e.bytes)} of {e.name} are on the device at the peak. {e.reason}." for e in report.floor)
-    return [*report.notes, *islice(parts, _FLOOR_ROWS)]
+    return [*report.notes, *islice(parts, _FLOOR_ROWS), *map(unsplit_in_words, report.unsplit)]
+
+
+def unsplit_in_words(entry: Entry) -> str:
+    return f"{entry.name} {list(entry.shape)} takes {format_bytes(entry.bytes)}, and is not split: {entry.reason}."
 
 
 def floor_rows(floor: Sequence[Entry]) -> list[str]:
@@ -71,7 +78,12 @@ def _top(report: Report) -> list[str]:
 
 
 def _sorts(report: Report) -> list[tuple[str, Sequence[Entry]]]:
-    sorts = (("recomputed", report.recomputed), ("kept", report.kept), ("of unknown size", report.unknown_sizes))
+    sorts = (
+        ("split", report.regions),
+        ("recomputed", report.recomputed),
+        ("kept", report.kept),
+        ("of unknown size", report.unknown_sizes),
+    )
     return [(title, entries) for title, entries in sorts if entries]
 
 

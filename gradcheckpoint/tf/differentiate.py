@@ -116,6 +116,11 @@ def refuse_recomputed(losses: list[tf.Tensor], sources: list[tf.Tensor]) -> None
     graph = roots[0].graph if roots else None
     bypassed = {x.op.name: x for x in sources if getattr(x, "graph", 0) is graph and not x.graph.is_feedable(x)}
     for op in walk.ancestors(roots) if bypassed else ():
+        for name in bypassed.keys() & (marks.read(op, marks.SPLITS) or "").split():
+            raise GradientError(
+                f"cannot take a gradient with respect to {marks.describe(bypassed[name].op)}: an earlier rewrite or "
+                "gradient computes it in pieces. List it in keep= there, or pass chunk=False"
+            )
         original = marks.read(op, marks.COPY_OF)
         if original in bypassed:
             raise GradientError(

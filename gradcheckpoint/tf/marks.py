@@ -1,6 +1,6 @@
 """The private attributes that the engine leaves on ops, and the user's line that made an op.
 
-Both attributes hold ``"<format version>:<text>"``, and survive in a saved graph.
+The attributes hold ``"<format version>:<text>"``, and survive in a saved graph.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from gradcheckpoint.tf import private
 
 SCOPE = "_gradcheckpoint_scope"  # the scope's name and "#<number>"; empty under exclude_scope()
 COPY_OF = "_gradcheckpoint_copy_of"  # the name of the op that this one recomputes
+SPLITS = "_gradcheckpoint_splits"  # the names of the ops that a loop over pieces has replaced, with spaces between
 _VERSION = "1"
 
 _LIBRARIES = tuple(

@@ -16,10 +16,12 @@ from tensorflow.python.ops import (
     control_flow_v2_func_graphs,
     handle_data_util,
     list_ops,
+    while_v2,
 )
 
 from gradcheckpoint.tf import private
 
+functional_loop = while_v2.while_loop  # whether or not the process has turned such loops off
 define = control_flow_util_v2.create_new_tf_function
 empty_list = list_ops.empty_tensor_list
 push = list_ops.tensor_list_push_back

@@ -20,6 +20,7 @@ from tools.benchmarks import (
     returnn_runs,
     runs,
     scaling,
+    wide_models,
     zoo,
     zoo_models,
 )
@@ -35,6 +36,8 @@ def _keras_blocks(small: bool) -> Any:
 # Each entry takes ``small``, which asks for a quick version if there is one, and returns what its suites measure.
 MODELS: dict[str, Callable[[bool], Any]] = {
     **{name: lambda small, model=model: model for name, model in models.MODELS.items()},
+    **wide_models.MODELS,
+    **wide_models.LENGTHS,
     **loop_models.RNNS,
     "lstm-scan": loop_models.scanned_lstm,
     **{f"chain-{depth}": partial(models.narrow_chain, depth) for depth in (64, 256, 1024)},
@@ -75,6 +78,8 @@ SUITES = {
         ["chain", "transformer"],
         {runtime: {} for runtime in runs.RUNTIMES},
     ),
+    "pieces": Suite(runs.compare_with_peer, [*wide_models.MODELS]),
+    "lengths": Suite(runs.alone, [*wide_models.LENGTHS]),
     "loops": Suite(partial(runs.compare, ["scopes", "auto"]), [*loop_models.RNNS]),
     "scan": Suite(runs.compare_pair, ["lstm-scan"], {"function": {}}),
     "depth": Suite(partial(runs.compare, ["min"]), _named("chain-")),

@@ -95,12 +95,15 @@ _ZOO = {"model": "{model}", "batch": "{size}", "variant": "{variant}", "plain, M
 _ZOO |= {"enabled, MiB": "{peak_bytes:.0f}", "of plain": "{peak_share:.2f}"}
 _ZOO |= {"difference": "{difference:.0e}", "one ulp": "{one_ulp:.0e}"}
 _SECONDS = {"`tf.gradients`": "{gradients_seconds:.1f} s", "`rewrite`": "{rewrite_seconds:.1f} s"}
+_PREDICTED = {"plain, predicted, MiB": "{predicted_plain_bytes:.0f}", "predicted, MiB": "{predicted_bytes:.0f}"}
 _PREDICTIONS = {"predicted, MiB": "{predicted_bytes:.1f}", "extra compute": "{extra_compute:.3f}", "checksum": "{plan}"}
 # Each table by its name in docs/benchmarks.md, with the suite whose rows it shows.
 TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
     "models": ("models", partial(_by_mode, _share)),
     "prediction": ("models", lambda rows: _by_mode(_predicted, _with_plain_predictions(rows))),
     **{suite: (suite, partial(_by_mode, _mib_and_share)) for suite in ("functions", "keras", "loops", "scan")},
+    "pieces": ("pieces", partial(_by_mode, _mib_and_share)),
+    "lengths": ("lengths", partial(_by_row, {"model": "{model}", **_PREDICTED, "measured, MiB": "{peak_bytes:.0f}"})),
     "depth": ("depth", partial(_by_mode, lambda row: f"{row['peak_bytes'] / MIB:.1f} MiB" * (row["mode"] != "plain"))),
     "build": ("build", partial(_by_row, _PLANS | _SECONDS)),
     "plans": ("plans", partial(_by_row, _PLANS | _PREDICTIONS | _SECONDS)),

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import gradcheckpoint
+from gradcheckpoint import measure
 from tools.benchmarks import ruler
 from tools.benchmarks.models import Block, Model, Variables
 from tools.benchmarks.ruler import Row, Settings, Step
@@ -191,6 +192,20 @@ def compare_pair(models: Mapping[str, Model], runtime: str, settings: Settings) 
     """Return a row for each of several models that compute the same."""
     steps = {mode: functools.partial(open_step, model, runtime, "plain") for mode, model in models.items()}
     return ruler.compare(steps, settings)
+
+
+def compare_with_peer(models: Mapping[str, Model], runtime: str, settings: Settings) -> list[Row]:
+    """Return a row for each of several models that compute the same, and one for each mode of the plain one."""
+    steps = {name: functools.partial(open_step, model, runtime, "plain") for name, model in models.items()}
+    for mode in settings.modes or ["auto"]:
+        steps[mode] = functools.partial(open_step, models["plain"], runtime, mode)
+    return ruler.compare(steps, settings)
+
+
+def alone(model: Model, runtime: str, settings: Settings) -> list[Row]:
+    """Return the peak under "auto", for a model whose plain step may be too large to run."""
+    with open_step(model, runtime, "auto") as step:
+        return [{"mode": "auto", **step.facts, "peak_bytes": measure.peak_bytes(step.run, repeats=settings.repeats)}]
 
 
 def plan_only(modes: Sequence[str], model: Model, runtime: str, settings: Settings) -> list[Row]:

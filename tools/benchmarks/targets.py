@@ -25,6 +25,7 @@ TIME_TARGETS = {"scopes": 1.5, "auto": 1.5}
 MEAN_TIME_TARGETS = {"scopes": 1.35, "auto": 1.35, "50%": 1.10}
 PREDICTION_TARGET, MEDIAN_PREDICTION_TARGET = 0.10, 0.05
 REWRITE_TARGET = 2.0
+PEER_TARGET = 1.1
 GRADIENT_TOLERANCE = 1e-3
 LOOP_TARGET = ZOO_TARGET = 0.5  # of the plain peak
 SCAN_TARGETS = {"peak_share": 0.05, "time_ratio": 1.5}
@@ -55,6 +56,13 @@ def checks(rows: Sequence[Row]) -> Iterator[Check]:
         if ratios:
             mean = statistics.geometric_mean(ratios)
             yield Check(f"{mode}: step time, geometric mean", f"{len(ratios)} models", mean, limit)
+    peers = {row["model"]: row for row in ours if (row["suite"], row["mode"]) == ("pieces", "by hand")}
+    for row in (row for row in ours if (row["suite"], row["mode"]) == ("pieces", "auto")):
+        for key in ("peak_bytes", "step_seconds"):
+            if key in row:
+                yield Check(
+                    f"pieces: {key} / the peer's", row["model"], row[key] / peers[row["model"]][key], PEER_TARGET
+                )
     if errors := [_prediction_error(row) for row in ours if "budget_bytes" in row]:
         median = statistics.median(errors)
         yield Check("under a cap: median prediction error", f"{len(errors)} runs", median, MEDIAN_PREDICTION_TARGET)

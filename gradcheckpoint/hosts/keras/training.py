@@ -13,7 +13,14 @@ from gradcheckpoint.report import Report
 
 
 def enable(
-    model: Any, *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None
+    model: Any,
+    *,
+    memory: Any = None,
+    scopes: Any = None,
+    shapes: Any = None,
+    keep: Any = None,
+    device: Any = None,
+    chunk: bool = True,
 ) -> list[Report]:
     """Make ``model.fit`` and ``model.train_on_batch`` recompute activations instead of keeping them.
 
@@ -28,6 +35,7 @@ def enable(
             one, as in ``"x/ids"`` or ``"x/0"``. They are needed only where Keras traces a step of unknown size.
         keep: The names of tensors that are never recomputed.
         device: As for ``gradcheckpoint.rewrite``.
+        chunk: As for ``gradcheckpoint.rewrite``.
     """
     if not hasattr(model, "train_step") or isinstance(model, type):
         raise ConfigError(f"enable takes a Keras model; got {model!r:.80}. For one layer, use recompute")
@@ -37,7 +45,7 @@ def enable(
             "use gradcheckpoint.hosts.keras.recompute on its layers"
         )
     reports: list[Report] = []
-    rewriter = Rewriter(parse_options(memory, scopes, shapes, keep, device), reports.append)
+    rewriter = Rewriter(parse_options(memory, scopes, shapes, keep, device, chunk), reports.append)
     step = getattr(model.train_step, "_gradcheckpoint_plain", model.train_step)
     wrapped = rewriter.wrap(step, _inputs)
     wrapped._gradcheckpoint_plain = step

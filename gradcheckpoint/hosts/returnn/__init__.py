@@ -17,7 +17,13 @@ __all__ = ["install"]
 
 
 def install(
-    *, memory: Any = None, scopes: Any = None, shapes: Any = None, keep: Any = None, device: Any = None
+    *,
+    memory: Any = None,
+    scopes: Any = None,
+    shapes: Any = None,
+    keep: Any = None,
+    device: Any = None,
+    chunk: bool = True,
 ) -> list[Report]:
     """Make RETURNN's checkpoint scopes ours, and rewrite every training step that it builds from now on.
 
@@ -25,7 +31,7 @@ def install(
     from the config's limits on a batch, and ``shapes``, which may be keyed by the keys of ``extern_data``, replaces
     them. A later call replaces the options. Returns a list that gains a report for each step.
     """
-    steps.current = steps.Installation(parse_options(memory, scopes, shapes, keep, device))
+    steps.current = steps.Installation(parse_options(memory, scopes, shapes, keep, device, chunk))
     native.add_rows()
     for owner, name, replacement in (*marks.PATCHES, *steps.PATCHES):
         setattr(owner, name, replacement)

@@ -12,7 +12,15 @@ from returnn.tf import engine_rf
 from returnn.tf.updater import Updater
 
 from gradcheckpoint.errors import ConfigError
-from gradcheckpoint.front.options import DEVICE_KEY, Options, device_setting, memory_setting, parse_memory
+from gradcheckpoint.front.options import (
+    CHUNK_KEY,
+    DEVICE_KEY,
+    Options,
+    chunk_setting,
+    device_setting,
+    memory_setting,
+    parse_memory,
+)
 from gradcheckpoint.front.pipeline import plain_peak
 from gradcheckpoint.front.request import Request
 from gradcheckpoint.hosts.returnn.batches import Batch, Inputs, lengths_of
@@ -49,6 +57,7 @@ class TrainingStep:
         """Return the request, and the batch that it is for: ``batch``, the one in ``shapes=``, or the worst allowed."""
         memory = options.memory or parse_memory(self._setting(KEY, memory_setting))
         options = replace(options, memory=memory, device=options.device or self._setting(DEVICE_KEY, device_setting))
+        options = replace(options, chunk=self._setting(CHUNK_KEY, chunk_setting) and options.chunk)
         given = {self._tensor(key): shape for key, shape in options.shapes}
         batch = batch or self._batch_in(given)
         requests = [(self._sized(options, given, b), b) for b in ([batch] if batch else self.inputs.largest_batches())]

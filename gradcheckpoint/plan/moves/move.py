@@ -23,6 +23,7 @@ class Problem:
     tick: Callable[[], object] = lambda: None  # is called now and then, to show progress
     room: Callable[[Timeline], Room] = lambda plan: Room(plan.peak, plan.peak)  # what a plan takes from the allocator
     must_hold: bool = False  # whether a plan is refused if its peak fits in the budget but its room does not
+    may_split: bool = False
 
 
 Made = TypeVar("Made", Schedule, Timeline)

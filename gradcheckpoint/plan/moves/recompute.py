@@ -35,12 +35,16 @@ class Recompute(Move[Timeline]):
         self._rooms: dict[int, list[int]] = {}
         self._deepest = max(2, ceil(log2(2 + max(segmenter.length for segmenter in self._segmenters))))
 
+    def floor(self) -> int:
+        """Return a quick estimate of the smallest plan's peak."""
+        return max(self._least_rooms(self._best_depth() if self.problem.nested else 1))
+
     def saving(self) -> int:
-        """Return a quick estimate of how far the smallest plan gets below ``peak``."""
-        return self.peak - max(self._least_rooms(self._best_depth() if self.problem.nested else 1))
+        return self.peak - self.floor()
 
     def cost(self) -> float:
-        return self.schedule.forward_cost * (self._deepest if self.problem.nested else 1)
+        repeated = sum(loop.repeated_cost for loop in self.schedule.pieces)
+        return self.schedule.forward_cost * (self._deepest if self.problem.nested else 1) - repeated
 
     def make(self, limit: int | None) -> Timeline | None:
         return self._least_memory() if limit is None else self._least_compute(limit)

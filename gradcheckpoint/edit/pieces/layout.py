@@ -1,0 +1,131 @@
+"""Where the rows of a region lie in each tensor of one loop, at the sizes of the step that runs.
+
+The plan has matched axes by their planned sizes. A step may have others: an axis may be empty, or be 1 on one side of
+a broadcast. So the loop checks all that the plan has assumed. If that fails, it takes the whole as its only row, and
+each op then does just what it did in the plain graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from gradcheckpoint.edit.pieces.sizes import Shapes, is_int, minimum, product, quotient, scalar
+from gradcheckpoint.ir.pieces import Member, Pieces, Place
+from gradcheckpoint.ir.traversal import reach
+from gradcheckpoint.ops.axes import Dim
+
+
+class Blocks(NamedTuple):
+    """A tensor, seen as ``before`` blocks that each have all rows, with ``after`` elements in a row."""
+
+    before: Dim
+    after: Dim
+
+
+class Layout:
+    """The sizes that one loop needs. All are made ahead of the loop."""
+
+    def __init__(self, pieces: Pieces, inputs: Sequence[tf.Tensor]) -> None:
+        sweep = pieces.sweep
+        known = {tensor: dims for member in sweep.members for tensor, dims in member.site.dims.items()}
+        self.shapes = Shapes(known, pieces.shapes, inputs)
+        self._equal: dict[tuple[int, int], tuple[Dim, Dim]] = {}
+        self._made: dict[tuple[object, ...], Dim] = {}
+        rows, self._outer = self.size(sweep.anchors[0]), dict.fromkeys(sweep.anchors, 1)
+        for anchor in sweep.anchors:
+            self._require(self.size(anchor), rows)
+        touching: dict[Place, list[Member]] = {}
+        for member in sweep.members:
+            for place in member.places():
+                touching.setdefault(place, []).append(member)
+        for place in reach(sweep.anchors, lambda place: [p for m in touching[place] for p in m.places()]):
+            for member in touching[place]:
+                self._follow(member, place, rows)
+        self._holds = self._check()
+        self.rows = self._either(rows, 1)
+        self._units = {place: self._once(quotient, self.size(place), self.rows) for place in touching}
+        results = set(sweep.results)
+        self.blocks = {p: self._blocks(p) for p in touching if p[0] in results or p[0] in sweep.reads}
+        self._inner = {
+            place: self._either(quotient(self._units[place], self._outer[place]), self._units[place])
+            for member in sweep.members
+            if member.label in member.site.axes.indexed or member.node.type == "MatrixBandPart"
+            for place in member.places()
+        }
+
+    def size(self, place: Place) -> Dim:
+        return self.shapes[place[0]][place[1].axis]
+
+    def unit(self, place: Place) -> Dim:
+        """Return how much of the axis at ``place`` belongs to one row."""
+        return self._units[place]
+
+    def inner(self, place: Place) -> Dim:
+        """Return how many neighbouring positions on the axis at ``place`` belong to one row."""
+        return self._inner[place]
+
+    def _once(self, function, *dims: Dim) -> Dim:  # type: ignore[no-untyped-def]
+        key = (function, *(dim if is_int(dim) else dim.name for dim in dims))
+        if key not in self._made:
+            self._made[key] = function(*dims)
+        return self._made[key]
+
+    def _product(self, *dims: Dim) -> Dim:
+        return self._once(_product, *dims)
+
+    def _before(self, place: Place, outer: Dim = 1) -> Dim:
+        return self._product(*self.shapes[place[0]][: place[1].axis], outer)
+
+    def _follow(self, member: Member, known: Place, rows: Dim) -> None:
+        """Carry what is known at one place of ``member`` to its others, and note what must hold for that."""
+        site, outer = member.site, self._outer[known]
+        for place in member.places():
+            if site.axes.is_reshape and place != known:
+                blocks = self._before(known, outer)
+                if place not in self._outer:
+                    before = self._before(place)
+                    self._outer[place] = 1 if before is blocks else self._once(quotient, blocks, before)
+                self._require(self._before(place, self._outer[place]), blocks)
+                self._require(self._once(_rest, self.size(place), self._product(self._outer[place], rows)), 0)
+            else:
+                self._require(self._outer.setdefault(place, outer), outer)
+                self._require(self.size(place), self.size(known))
+        for tensor, labels, cut in zip(site.inputs, site.axes.inputs, member.cuts_in):
+            if cut is None and labels and member.label in labels:
+                self._require(self.shapes[tensor][labels.index(member.label)], 1)
+        if site.axes.keeps_dims and member.cuts_out[0] is None:
+            self._require(self.shapes[site.node.outputs[0]][known[1].axis], 1)
+
+    def _require(self, one: Dim, other: Dim) -> None:
+        if one is not other and not (is_int(one) and is_int(other, one)):
+            self._equal[id(one), id(other)] = one, other
+
+    def _check(self) -> tf.Tensor | None:
+        """Return whether the plan's layout holds in a step, or None if it always does."""
+        varying = {id(dim): dim for dims in self.shapes.values() for dim in dims if not is_int(dim)}
+        if not varying and not self._equal:
+            return None
+        pairs = [*self._equal.values(), (tf.sign(tf.reduce_min([scalar(1), *varying.values()])), 1)]
+        ones, others = (tf.stack([scalar(pair[side]) for pair in pairs]) for side in (0, 1))
+        return tf.reduce_all(tf.equal(ones, others))
+
+    def _either(self, planned: Dim, otherwise: Dim) -> Dim:
+        return planned if self._holds is None else tf.where(self._holds, scalar(planned), scalar(otherwise))
+
+    def _blocks(self, place: Place) -> Blocks:
+        count = self._product(*self.shapes[place[0]])
+        before = self._before(place, self._outer[place])
+        if self._holds is not None:
+            before = self._once(self._either, before, self._once(minimum, count, 1))
+        return Blocks(before, self._once(quotient, count, self._product(before, self.rows)))
+
+
+def _product(*dims: Dim) -> Dim:
+    return product(dims)
+
+
+def _rest(whole: Dim, part: Dim) -> Dim:
+    return 0 if whole is part else whole - quotient(whole, part) * part

@@ -1,0 +1,167 @@
+"""Run the members of a loop on some of the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from gradcheckpoint.edit.pieces.layout import Layout
+from gradcheckpoint.edit.pieces.sizes import is_int, maximum, product, scalar, vector
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.pieces import Cut, Member, Place
+from gradcheckpoint.ops.axes import Dim
+from gradcheckpoint.tf import clone, private, private_backward
+
+Synthesize = Callable[[Node, Sequence[tf.Tensor]], tf.Tensor]  # builds a node that has no op to copy
+Host = Callable[[], AbstractContextManager[Any]]  # the context in which sizes are computed
+
+
+class Whole:
+    """Makes the members' ops in the default graph, on all rows."""
+
+    def __init__(self, layout: Layout, given: Mapping[Tensor, tf.Tensor], synthesize: Synthesize, host: Host) -> None:
+        self._layout, self._given, self._synthesize, self._host = layout, given, synthesize, host
+        self.made: dict[Tensor, tf.Tensor] = {}
+
+    def run(self, members: Iterable[Member]) -> None:
+        for member in members:
+            inputs = [self._input(member, slot) for slot in range(len(member.site.inputs))]
+            for tensor, cut, result in zip(member.node.outputs, member.cuts_out, self._apply(member, inputs)):
+                result.set_shape([dim if is_int(dim) else None for dim in self._dims(tensor, cut)])
+                self.made[tensor] = result
+
+    def _dims(self, tensor: Tensor, cut: Cut | None) -> Sequence[Dim]:
+        return self._layout.shapes[tensor]
+
+    def _input(self, member: Member, slot: int) -> tf.Tensor:
+        site, tensor = member.site, member.site.inputs[slot]
+        if slot == site.axes.shape_slot:
+            return self._operand(self._dims(site.node.outputs[0], member.cuts_out[0]), tensor.dtype)
+        if slot in site.fixed:
+            return tf.constant(site.fixed[slot], tensor.dtype)
+        if tensor not in self._given and tensor not in self.made:
+            self.made[tensor] = self._op(tensor.node, [])[0]  # a scalar constant
+        return self._read(member, slot)
+
+    def _read(self, member: Member, slot: int) -> tf.Tensor:
+        tensor = member.site.inputs[slot]
+        return self.made[tensor] if tensor in self.made else self._given[tensor]
+
+    def _operand(self, dims: Sequence[Dim], dtype: str) -> tf.Tensor:
+        with self._host():
+            return tf.constant(dims, dtype) if all(map(is_int, dims)) else tf.cast(vector(dims), dtype)
+
+    def _apply(self, member: Member, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        if member.node.type == "EnsureShape":  # it has the shape of the whole
+            return [tf.identity(inputs[0])]
+        if member.node.type == "AccumulateNV2":  # so has this op, and it cannot run in a loop
+            return [tf.add_n(inputs)]
+        return self._op(
+            member.node, inputs, **{"keep_dims": private.AttrValue(b=True)} if member.site.axes.keeps_dims else {}
+        )
+
+    def _op(self, node: Node, inputs: Sequence[tf.Tensor], **attributes: Any) -> Sequence[tf.Tensor]:
+        if node.op is None:
+            return [self._synthesize(node, inputs)]
+        create, name = private_backward.create_in_context, node.name.rpartition("/")[2].lstrip("_") or node.type
+        return clone.clone(
+            node.op, name, inputs, (), create=create, same_values=False, _class=None, **attributes
+        ).outputs
+
+
+class Piece(Whole):
+    """Makes the members' ops on ``count`` rows from the row ``start`` on."""
+
+    def __init__(self, whole: Whole, start: Dim, count: Dim) -> None:
+        super().__init__(whole._layout, whole._given, whole._synthesize, whole._host)
+        self._start, self._count = start, count
+        self._slices: dict[Place, tf.Tensor] = {}
+        self._sizes: dict[int, Dim] = {}
+        self._cuts: dict[Tensor, Cut | None] = {}
+
+    def as_lines(self, place: Place) -> tuple[tf.Tensor, tf.Tensor]:
+        """See a tensor as one line for each row of each block. Return the numbers of this piece's lines, and those."""
+        before, after = self._layout.blocks[place]
+        with self._host():
+            firsts = tf.range(scalar(before)) * self._layout.rows + self._start
+            numbers = tf.reshape(tf.expand_dims(firsts, 1) + tf.range(scalar(self._count)), [-1])
+            numbers, shape = tf.cast(numbers, tf.int32), vector([product([before, self._count]), after])
+        return numbers, tf.reshape(self.made[place[0]], shape)
+
+    def _size(self, place: Place) -> Dim:
+        unit = self._layout.unit(place)
+        if id(unit) not in self._sizes:
+            with self._host():
+                self._sizes[id(unit)] = product([unit, self._count])
+        return self._sizes[id(unit)]
+
+    def _dims(self, tensor: Tensor, cut: Cut | None) -> Sequence[Dim]:
+        dims = self._layout.shapes[tensor]
+        return dims if cut is None else [*dims[: cut.axis], self._size((tensor, cut)), *dims[cut.axis + 1 :]]
+
+    def _read(self, member: Member, slot: int) -> tf.Tensor:
+        tensor, cut = member.site.inputs[slot], member.cuts_in[slot]
+        if tensor not in self._given or (cut is not None and self._cuts.get(tensor) == cut):
+            return self.made[tensor]
+        if cut is None:
+            return self._given[tensor]
+        if (tensor, cut) not in self._slices:
+            before, after = self._layout.blocks[tensor, cut]
+            with self._host():
+                blocks, first = vector([before, self._layout.rows, after]), vector([0, self._start, 0])
+                size, shape = vector([before, self._count, after]), vector(self._dims(tensor, cut))
+            piece = tf.reshape(tf.slice(tf.reshape(self._given[tensor], blocks), first, size), shape)
+            self._slices[tensor, cut] = piece
+        return self._slices[tensor, cut]
+
+    def _apply(self, member: Member, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        node, place = member.node, member.places()[0]
+        self._cuts.update(zip(node.outputs, member.cuts_out))
+        if member.label in member.site.axes.indexed:
+            return [self._indexed(member, inputs, place)]
+        if node.type == "MatrixBandPart" and place[1].axis >= len(place[0].shape) - 2:
+            return [self._band(place, *inputs)]
+        if node.type == "Tile" and member.cuts_in[0] is None:
+            with self._host():
+                multiples = tf.unstack(tf.cast(inputs[1], tf.int64), len(place[0].shape))
+                multiples[place[1].axis] = multiples[place[1].axis] // self._layout.rows * self._count
+                inputs[1] = tf.cast(tf.stack(multiples), inputs[1].dtype)
+        return super()._apply(member, inputs)
+
+    def _indexed(self, member: Member, inputs: list[tf.Tensor], place: Place) -> tf.Tensor:
+        """Count the indices from the piece's first row, and leave out those that name the rows of other pieces."""
+        node, (slot, column) = member.node, member.site.axes.indexed[member.label]
+        indices = tf.cast(inputs[slot], tf.int64)
+        columns = [indices] if column is None else tf.unstack(indices, member.site.inputs[slot].shape[-1], axis=-1)
+        inner, rows, named = maximum(self._layout.inner(place), 1), self._layout.rows, columns[column or 0]
+        row = named // inner % rows - self._start
+        is_here = (row >= 0) & (row < self._count)
+        local = (named // inner // rows * self._count + row) * inner + named % inner
+        columns[column or 0] = tf.where(is_here, local, scalar(-1 if node.type == "UnsortedSegmentSum" else 0))
+        inputs[slot] = tf.cast(columns[0] if column is None else tf.stack(columns, -1), inputs[slot].dtype)
+
+        def only_here(parts: tf.Tensor, rank: int) -> tf.Tensor:
+            more = rank - len(member.site.inputs[slot].shape) + (column is not None)
+            return tf.where(is_here[(..., *[None] * more)], parts, tf.zeros([], parts.dtype))
+
+        if node.type == "UnsortedSegmentSum":
+            inputs[2] = tf.reshape(self._operand([self._size(place)], inputs[2].dtype), [])
+        elif node.type == "ScatterNd":
+            inputs[1] = only_here(inputs[1], len(member.site.inputs[1].shape))
+        result = self._op(node, inputs)[0]
+        return only_here(result, len(node.outputs[0].shape)) if node.type.startswith("Gather") else result
+
+    def _band(self, place: Place, matrices: tf.Tensor, below: tf.Tensor, above: tf.Tensor) -> tf.Tensor:
+        """Keep a band of each matrix, by the places that its entries have in the whole."""
+        (tensor, cut), inner = place, maximum(self._layout.inner(place), 1)
+        numbers = [tf.range(scalar(size)) for size in self._dims(tensor, cut)[-2:]]
+        local = numbers[cut.axis - len(tensor.shape)]
+        row = local // inner // self._count * self._layout.rows + local // inner % self._count + self._start
+        numbers[cut.axis - len(tensor.shape)] = row * inner + local % inner
+        lines, columns = numbers[0][:, None], numbers[1]
+        below, above = tf.cast(below, tf.int64), tf.cast(above, tf.int64)
+        is_kept = ((below < 0) | (lines - below <= columns)) & ((above < 0) | (columns <= lines + above))
+        return tf.where(is_kept, matrices, tf.zeros([], matrices.dtype))

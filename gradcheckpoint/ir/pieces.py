@@ -1,0 +1,114 @@
+"""What a node that works in pieces stands for. ``plan/regions/`` makes these, and ``edit/pieces/`` builds them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Optional
+
+from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ops.axes import Axes, Label
+
+Dims = tuple[Optional[int], ...]  # None for a size that may differ from step to step
+
+
+class Cut(NamedTuple):
+    """Where a tensor is split into a region's rows.
+
+    A reshape may have merged the rows with other axes. They then lie within ``axis``, and come round ``outer`` times.
+    """
+
+    axis: int
+    outer: int
+
+
+Place = tuple[Tensor, Cut]
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An op that has an axis rule."""
+
+    node: Node
+    axes: Axes
+    inputs: Sequence[Tensor]
+    dims: Mapping[Tensor, Dims]  # of its outputs, and of its inputs that are no operands
+    fixed: Mapping[int, Any]  # by slot, the values of the operands that are the same in every step
+
+    def is_inlined(self, slot: int) -> bool:
+        """Return whether a loop makes this input itself, as it is a small constant or the shape of a piece."""
+        return slot in self.fixed or slot == self.axes.shape_slot
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """An op of a region. An input without a cut is read whole, and an output without one is summed over the pieces."""
+
+    site: Site
+    label: Label
+    cuts_in: Sequence[Cut | None]
+    cuts_out: Sequence[Cut | None]
+
+    @property
+    def node(self) -> Node:
+        return self.site.node
+
+    def split_inputs(self) -> Iterator[Place]:
+        return ((tensor, cut) for tensor, cut in zip(self.site.inputs, self.cuts_in) if cut)
+
+    def split_outputs(self) -> Iterator[Place]:
+        return ((tensor, cut) for tensor, cut in zip(self.node.outputs, self.cuts_out) if cut)
+
+    def places(self) -> list[Place]:
+        return [*self.split_inputs(), *self.split_outputs()]
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """The ops that one loop runs on each piece."""
+
+    members: Sequence[Member]
+    reads: Sequence[Tensor]  # from outside the loop
+    results: Sequence[Tensor]
+    constants: Sequence[Tensor]  # the scalars that the loop makes again for itself
+    waits: Sequence[Node]
+    anchors: Sequence[Place]  # in each connected part, an axis that is the region's rows and nothing else
+    is_forward: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """What a node of the type ``Pieces`` does. Its inputs are the reads of the sweep, and then shapes."""
+
+    sweep: Sweep
+    shapes: Mapping[Tensor, int]  # for each tensor whose size may vary, the input that holds its shape
+    seed: Tensor  # the largest tensor of the region, which gives it its name
+    axis: int
+    rows: int  # in a piece, at the plan's sizes
+    is_compiled: bool
+    scratch: int
+    forward_cost: float  # of the forward ops that no earlier loop has run
+    repeated_cost: float  # of the ops that an earlier loop has run
+    overhead: float  # of slicing, summing and launching more ops
+    cost: float  # of all that the loop does
+
+    @property
+    def count(self) -> int:
+        return -(-self.seed.shape[self.axis] // self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class ShapeOf:
+    """What a node of the type ``ShapeOf`` does: it finds the shape of a tensor that is never made."""
+
+    site: Site
+    tensor: Tensor
+    shapes: Mapping[Tensor, int]  # as for ``Pieces``
+    operands: Mapping[int, int]  # for each operand of the site that may vary, the input that holds it
+
+
+class Measure(NamedTuple):
+    """What a node of the type ``Measure`` gives: the result of a ``Shape``, ``Size`` or ``Rank``, from a shape."""
+
+    type: str
+    dims: Dims
