@@ -114,6 +114,20 @@ def train_keras(strategy, options):
     return outcome(lambda: model.fit(dataset, shuffle=False, verbose=0), model.get_weights)
 
 
+def train_head(strategy, options):
+    with strategy.scope():
+        head, optimizer = tf.Variable(data(WIDTH, 1024) / 8), v1.train.GradientDescentOptimizer(0.5)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(ROWS) % 1024, x @ head))
+        optimizer.apply_gradients([(tape.gradient(loss, head), head)])
+
+    function = tf.function if options is None else gradcheckpoint.function(**options)
+    function, x = function(lambda x: strategy.run(step, (x,))), batches(strategy)
+    return outcome(lambda: function(x), head.numpy)
+
+
 def mirrored():
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -127,6 +141,7 @@ def mirrored():
             "replica's step": train_function(strategy, {"memory": "auto"}, outside=False),
         },
         "session": {name: train_session(name) for name in ("plain", "gradients", "rewrite")},
+        "pieces": {"plain": train_head(strategy, None), "auto": train_head(strategy, {"memory": "auto"})},
         "keras": {"plain": train_keras(strategy, None), "auto": train_keras(strategy, {"memory": "auto"})},
     }
 

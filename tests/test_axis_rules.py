@@ -57,6 +57,11 @@ def sliced(x):
     return x[..., None, 1:-1:2, :][:, ::-1, 0]
 
 
+def drawn_past_an_overflow(x):
+    key, counter = np.array([7], np.uint64), np.array([2**64 - 5, 3], np.uint64)
+    return raw.StatelessRandomUniformV2(shape=tf.shape(x), key=key, counter=counter, alg=1)
+
+
 def tuples(ids, like):
     return tf.stack([ids % tf.shape(like)[0], (ids + 1) % tf.shape(like)[1]], -1)
 
@@ -83,6 +88,11 @@ CASES = [
     ("Sum", "abc o1c", gradient(tf.multiply, 1)),
     ("Sum", "abc bc", gradient(tf.multiply, 1)),
     ("AddV2", "abc o1c", tf.add),
+    plain("Bitcast", "ab", type=tf.int32),
+    ("IdentityN", "ab", nn.silu),
+    ("StatelessRandomUniform", "abc", lambda x: raw.StatelessRandomUniform(shape=tf.shape(x), seed=[1, 2])),
+    ("StatelessRandomUniformV2", "h:abc", lambda x: tf.random.stateless_uniform(tf.shape(x), [1, 2], dtype=x.dtype)),
+    ("StatelessRandomUniformV2", "abc", drawn_past_an_overflow),
     ("Neg", "h:ab", tf.negative),
     ("EnsureShape", "a3", lambda x: tf.ensure_shape(x, [None, 3])),
     ("Select", "?:a ab ab", v1.where),
@@ -258,7 +268,7 @@ def test_an_op_gives_the_same_in_pieces(case):
 
 
 def test_ops_of_known_size_give_the_same_in_pieces():
-    check(CASES, [PLANNED], is_static=True, most=2)
+    check(CASES[::4], [PLANNED], is_static=True)
 
 
 def test_elementwise_ops_give_the_same_in_pieces():

@@ -40,7 +40,7 @@ def mirrored():
     return run_together(["mirrored"])[0]
 
 
-@pytest.mark.parametrize("mode", ["function", "session", "keras"])
+@pytest.mark.parametrize("mode", ["function", "session", "pieces", "keras"])
 def test_mirrored_strategy(mirrored, mode):
     assert_same_weights_in_less_memory(mirrored[mode])
 

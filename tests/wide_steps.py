@@ -1,4 +1,4 @@
-"""Steps with one large tensor, written as users write them. Each maps hidden states and labels to a loss and metrics."""
+"""Steps with one large tensor, written as users write them. Each maps states and labels to a loss and metrics."""
 
 import numpy as np
 import tensorflow as tf
@@ -57,20 +57,23 @@ def _out(h, context, make):
     return h + tf.reshape(context, tf.shape(h)) @ make(WIDTH, WIDTH)
 
 
-def masked_attention(h, labels, make, dropout=0.0):
+def masked_attention(h, labels, make, dropout=lambda weights: weights):
     """Two layers share a mask for padding and a causal one."""
     length = tf.shape(h)[1]
     mask = tf.linalg.band_part(tf.ones([length, length]), -1, 0) * tf.cast(labels % 5 > 0, tf.float32)[:, None, None]
     for _ in range(2):
         queries, keys, values = (tf.transpose(_heads(h, make), [0, 2, 1, 3]) for _ in range(3))
         weights = tf.nn.softmax(tf.matmul(queries, keys, transpose_b=True) * 0.5 + (1 - mask) * -1e4)
-        weights = tf.nn.dropout(weights, dropout, seed=3) if dropout else weights
-        h = _out(h, tf.transpose(weights @ values, [0, 2, 1, 3]), make)
+        h = _out(h, tf.transpose(dropout(weights) @ values, [0, 2, 1, 3]), make)
     return tf.reduce_sum(tf.square(h))
 
 
 def attention_with_dropout(h, labels, make):
-    return masked_attention(h, labels, make, dropout=0.2)
+    return masked_attention(h, labels, make, lambda weights: tf.nn.dropout(weights, 0.2, seed=3))
+
+
+def attention_with_stateless_dropout(h, labels, make):
+    return masked_attention(h, labels, make, lambda w: tf.nn.experimental.stateless_dropout(w, 0.2, [1, len(make.all)]))
 
 
 def grouped_attention_with_positions(h, labels, make):
@@ -97,8 +100,7 @@ def transducer(h, labels, make):
 def feed_forward(h, labels, make):
     for _ in range(2):
         gate, value = (tf.einsum("btd,df->btf", h, make(WIDTH, make.classes)) for _ in range(2))
-        h += tf.einsum("btf,fd->btd", tf.nn.gelu(gate) * value, make(make.classes, WIDTH))
-        h = h - tf.reduce_mean(h, [0, 1]) if h.shape.is_fully_defined() else h
+        h += tf.einsum("btf,fd->btd", tf.nn.silu(gate) * value, make(make.classes, WIDTH))
     return tf.reduce_sum(tf.square(h))
 
 
@@ -116,6 +118,7 @@ STEPS = [
     half_head,
     masked_attention,
     attention_with_dropout,
+    attention_with_stateless_dropout,
     grouped_attention_with_positions,
     transducer,
     feed_forward,

@@ -53,7 +53,7 @@ class Cuts:
     def join(self, tensor: Tensor, cut: Cut, rows: int, node: Node) -> Member | None:
         """Return how ``node``, which reads or makes ``tensor``, is split if that has ``cut``. None if it cannot be."""
         site = self.site(node)
-        if site is None:
+        if site is None or tensor not in site.dims:
             return None
         axes, is_output = site.axes, tensor.node is node
         if axes.is_reshape:
@@ -89,12 +89,14 @@ class Cuts:
         inputs = self._view.inputs[node]
         if not node.outputs or not (node.kind in PURE or node.kind is Kind.CHOICE):
             return None
+        if node.type == "IdentityN":  # This ends a tf.custom_gradient. Only a later gradient needs its other inputs.
+            inputs = inputs[:1]
         shapes = [self.shape(tensor) for tensor in inputs]
         call = Call(
             node.type,
             shapes,
             [tensor.shape for tensor in node.outputs],
-            node.op.get_attr if node.op else {}.get,
+            lambda name: node.op.get_attr(name),
             lambda slot: self._integers(inputs[slot]),
             lambda slot: self._integers(inputs[slot]) if self._is_fixed(inputs[slot]) else None,
         )

@@ -55,6 +55,7 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
     passing = [step.node for step in plan.steps if step.node.type in _PASS_ON and not step.node.placed]
     # Packing would not keep the values of a fed float.
     passed_on = {t.name for node in passing for t in view.inputs[node] if not (node.type == "PackBits" and t.is_float)}
+    passed_on.update(tensor.name for sweep in sweeps for tensor in sweep.reads)
     bypassed = [tensor for tensor in journal.bypassed if tensor.name not in passed_on]
     return list({tensor.name: tensor for tensor in (*copied, *bypassed)}.values())
 
@@ -62,7 +63,7 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
 def _unseen_by(sweeps: Sequence[Sweep]) -> list[tf.Tensor]:
     """Return the tensors that loops over pieces make for themselves."""
     sites = [member.site for sweep in sweeps for member in sweep.members]
-    inlined = [tensor for site in sites for slot, tensor in enumerate(site.inputs) if site.is_inlined(slot)]
+    inlined = [site.inputs[slot] for site in sites for slot in site.fixed]
     made = [tensor for site in sites for tensor in site.node.outputs]
     return [t.real for t in (*made, *inlined, *(t for sweep in sweeps for t in sweep.constants)) if t.node.placed]
 

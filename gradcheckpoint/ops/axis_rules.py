@@ -13,6 +13,7 @@ from gradcheckpoint.ops.facts import Kind, kind_of
 
 Rule = Callable[[Call], Optional[Axes]]
 _RULES: dict[str, Rule] = {}
+_PHILOX = ([1], [3])  # the algorithm by its number, and "auto_select", for which TensorFlow's kernels take it too
 _TOTALS = {"Sum": Total.SUM, "Mean": Total.MEAN}
 
 
@@ -64,10 +65,15 @@ def _given_by(slot: int, labels: Labels) -> dict[Label, Size]:
 # Ops that work element by element.
 
 
-@_rule("Identity StopGradient PreventGradient Snapshot EnsureShape")
+@_rule("Identity IdentityN StopGradient PreventGradient Snapshot EnsureShape")
 def _elementwise(call: Call) -> Axes:
     labels = _numbered(call.outputs[0])
     return Axes([labels[len(labels) - len(shape) :] for shape in call.inputs], [labels], labels)
+
+
+@_rule("Bitcast")
+def _bitcast(call: Call) -> Axes | None:
+    return _elementwise(call) if call.inputs[0] == call.outputs[0] else None
 
 
 @_rule("Select")
@@ -91,6 +97,15 @@ def _bias(call: Call) -> Axes:
 def _fill(call: Call) -> Axes:
     labels = _numbered(call.outputs[0])
     return Axes([None, []][: len(call.inputs)], [labels], labels, sizes=_given_by(0, labels), shape_slot=0)
+
+
+@_rule("StatelessRandomUniform StatelessRandomUniformV2")
+def _uniform(call: Call) -> Axes | None:
+    labels = _numbered(call.outputs[0])
+    if call.attribute("dtype").size > 4 or (call.type.endswith("V2") and call.fixed(3) not in _PHILOX):
+        return None
+    inputs: list[Labels | None] = [None, ["key"], ["counter"], None]
+    return Axes(inputs[: len(call.inputs)], [labels], labels, sizes=_given_by(0, labels), shape_slot=0)
 
 
 @_rule("BroadcastTo")

@@ -37,6 +37,8 @@ _SPREAD = 2.5  # the standard deviations by which a step may need more than the 
 # Where a step assigns to variables, each step finds other holes, and a training run will meet worse ones than a few
 # plays do. One misplaced variable can cost the room of the largest tensor. There is a margin for so many of those.
 _MISPLACED = 2
+# The tensors of a piece are played as one block. This share of it is added for the holes between them.
+_WITHIN_PIECES = 0.5
 _WANDERING = 0.02  # the share of its peak that a step must assign to get the most plays
 _LEAST_PEAK = 4 * 2**20  # A smaller step lives in the holes between its variables, which are not known.
 _AMPLE = 4  # no step is taken to need so many times its peak
@@ -103,6 +105,7 @@ def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
     usual = extents[wanders:]  # The first step finds the variables side by side.
     extent = max(*extents, statistics.fmean(usual) + _SPREAD * statistics.pstdev(usual))
     needed = max([*peaks, extent + min(_MISPLACED * stage.largest_block, stage.assigned_bytes)])
+    needed += _WITHIN_PIECES * max((step.use.scratch for step in plan.steps if step.node.type == "Pieces"), default=0)
     return Room(statistics.median_high(rounded), int(_UNSEEN * needed))
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Union
 
 from gradcheckpoint.analysis.scoped import Scoped
 from gradcheckpoint.analysis.view import View
@@ -38,6 +39,9 @@ class NoFitError(Exception):
         self.least, self.minimum = least, minimum
 
 
+_Outcome = Union[Timeline, NoFitError]
+
+
 def follow_scopes(view: View, problem: Problem) -> Timeline:
     """Return the plan that recomputes what the scopes ask for, and makes only the free moves."""
     return as_scoped(_with_free_moves(Schedule.of(view, lean_order(view)), problem), problem)
@@ -45,15 +49,16 @@ def follow_scopes(view: View, problem: Problem) -> Timeline:
 
 def least_memory(view: View, problem: Problem) -> Timeline:
     """Return the smallest plan for the compute that ``problem`` allows."""
-    whole = Recompute(_with_free_moves(Schedule.of(view, lean_order(view)), problem), problem)
-    best, finder = _with_paying_moves(whole), Finder(whole.schedule, thrifty=not problem.nested)
-    for split, lowest in list(_lower_splits(whole.schedule, best, finder))[-1:]:
-        room = 0 if problem.nested else int(_PIECE_SHARE * lowest.floor())
+    whole = _with_free_moves(Schedule.of(view, lean_order(view)), problem)
+    best = _smallest(_with_paying_moves(Recompute(whole, problem)))
+    splits = _Splits(whole, problem, thrifty=not problem.nested)
+    while found := splits.next_below(best.peak):
+        split, smallest = found
+        room = 0 if problem.nested else int(_PIECE_SHARE * smallest.floor())
         larger = split.make(room) if split.rows(room) != split.rows(None) else None
-        plan = _smallest(lowest if larger is None else _ready(larger, problem))
-        # The floors are estimates, so the plans are compared unless the gain is clear.
-        return plan if plan.peak < _WORTH_PIECES * best.floor() else min(_smallest(best), plan, key=lambda p: p.peak)
-    return _smallest(best)
+        plan = _smallest(smallest if larger is None else _ready(larger, problem))
+        best = plan if plan.peak < _WORTH_PIECES * best.peak else best
+    return best
 
 
 def least_compute(view: View, problem: Problem, budget: int, unplanned: int) -> Timeline:
@@ -62,56 +67,67 @@ def least_compute(view: View, problem: Problem, budget: int, unplanned: int) -> 
     ``unplanned`` is the least budget that the step meets without a plan, so none from there on is refused.
     """
 
-    def attempt(schedule: Schedule | None) -> None:
-        if schedule is not None:
-            outcomes.append(_within_scopes(_with_free_moves(schedule, problem), problem, budget, unplanned))
-            outcomes.sort(key=lambda outcome: _rank(outcome, problem, budget))
+    def or_with(best: _Outcome, schedule: Schedule | None) -> _Outcome:
+        if schedule is None:
+            return best
+        other = _within_scopes(_with_free_moves(schedule, problem), problem, budget, unplanned)
+        return min(best, other, key=lambda outcome: _rank(outcome, problem, budget))
 
-    def is_good() -> bool:
-        best = outcomes[0]
-        return isinstance(best, Timeline) and problem.room(best).needed <= budget and best.extra_compute <= 1
+    def is_good(outcome: _Outcome) -> bool:
+        return isinstance(outcome, Timeline) and problem.room(outcome).needed <= budget and outcome.extra_compute <= 1
 
-    outcomes: list[Timeline | NoFitError] = []
     whole = _with_free_moves(Schedule.of(view, lean_order(view)), problem)
-    attempt(whole)
-    finder = Finder(whole, thrifty=False)
-    if problem.may_split and isinstance(outcomes[0], Timeline) and is_good():
-        split = Split(whole, problem, finder, finder.next_regions(budget))
-        if split.regions and split.cost() < _WORTH_PIECES * outcomes[0].cost:
-            attempt(split.make(int(_PIECE_SHARE * budget)))
-    elif problem.may_split:
-        smallest = None
-        unscoped = replace(problem, nested=True, scoped=_no_scopes)
-        for split, smallest in _lower_splits(whole, _ready(whole, unscoped), finder):
-            if not is_good() and smallest.floor() < _WORTH_PIECES * budget:
-                attempt(split.make((budget - smallest.floor()) // 4))
-        if smallest is not None and not is_good():
-            attempt(smallest.schedule)
-    if isinstance(outcomes[0], NoFitError):
-        raise outcomes[0]
-    return outcomes[0]
+    best = _within_scopes(whole, problem, budget, unplanned)
+    splits = _Splits(whole, replace(problem, nested=True, scoped=_no_scopes), thrifty=False)
+    if isinstance(best, Timeline) and is_good(best):
+        # Pieces may still be quicker than copies, as a loss head in pieces computes nothing twice.
+        if best.cost > 0 and (split := splits.widened(budget)) and split.cost() < _WORTH_PIECES * best.cost:
+            best = or_with(best, split.make(int(_PIECE_SHARE * budget)))
+    else:
+        floor, least = (best.least if isinstance(best, NoFitError) else best).peak, None
+        while not is_good(best) and (found := splits.next_below(floor)):
+            split, smallest = found
+            floor, least = smallest.floor(), smallest.schedule
+            if floor < _WORTH_PIECES * budget:
+                best = or_with(best, split.make((budget - floor) // 4))
+        best = best if is_good(best) else or_with(best, least)
+    if isinstance(best, NoFitError):
+        raise best
+    return best
 
 
-def _rank(outcome: Timeline | NoFitError, problem: Problem, budget: int) -> tuple[int, float]:
+class _Splits:
+    """Makes ever wider splits of one schedule. Each has the regions of the one before, and those of smaller tensors."""
+
+    def __init__(self, whole: Schedule, problem: Problem, thrifty: bool) -> None:
+        self._whole, self._problem, self._finder = whole, problem, Finder(whole, thrifty)
+        self._regions: list[Priced] = []
+        self._left = _MOST_SIZES if problem.may_split else 0
+
+    def widened(self, peak: int) -> Split | None:
+        """Return the next split, or None if no tensor is left that matters beside ``peak``."""
+        self._left -= 1
+        if self._left < 0 or not (more := self._finder.next_regions(peak)):
+            return None
+        self._problem.tick()
+        self._regions = [*self._regions, *more]
+        return Split(self._whole, self._problem, self._finder, self._regions)
+
+    def next_below(self, peak: int) -> tuple[Split, Recompute] | None:
+        """Return the next split whose floor is clearly below ``peak``, with the last move for its smallest pieces."""
+        while split := self.widened(peak):
+            smallest = (schedule := split.make(None)) and _ready(schedule, self._problem)
+            if smallest and smallest.floor() < _WORTH_PIECES * peak:
+                return split, smallest
+        return None
+
+
+def _rank(outcome: _Outcome, problem: Problem, budget: int) -> tuple[int, float]:
     """A plan that holds comes first, then one that may not, and last a refusal."""
     if isinstance(outcome, NoFitError):
         return 2, outcome.minimum
     needed = problem.room(outcome).needed
     return (0, outcome.extra_cost) if needed <= budget else (1, needed)
-
-
-def _lower_splits(whole: Schedule, unsplit: Recompute, finder: Finder) -> Iterator[tuple[Split, Recompute]]:
-    """Split ever smaller tensors too, and yield each split that lowers the floor, in its smallest pieces."""
-    problem, floor, regions = unsplit.problem, unsplit.floor(), list[Priced]()
-    for _ in range(_MOST_SIZES if problem.may_split else 0):
-        if not (more := finder.next_regions(floor)):
-            return
-        problem.tick()
-        regions = [*regions, *more]
-        split = Split(whole, problem, finder, regions)
-        if (schedule := split.make(None)) and (trial := _ready(schedule, problem)).floor() < _WORTH_PIECES * floor:
-            floor = trial.floor()
-            yield split, trial
 
 
 def _ready(schedule: Schedule, problem: Problem) -> Recompute:
@@ -126,7 +142,7 @@ def _no_scopes(view: View) -> Scoped:
     return Scoped({}, {})
 
 
-def _within_scopes(schedule: Schedule, problem: Problem, budget: int, unplanned: int) -> Timeline | NoFitError:
+def _within_scopes(schedule: Schedule, problem: Problem, budget: int, unplanned: int) -> _Outcome:
     """The scopes are followed only if the search finds no plan without them, as they may show it a smaller one."""
     errors = []
     for scoped in (_no_scopes, problem.scoped):

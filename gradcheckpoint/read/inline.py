@@ -197,7 +197,10 @@ class Inliner:
     def _merge(self, place: _Place, if_false: Tensor, if_true: Tensor) -> Tensor:
         larger = max(if_false, if_true, key=lambda tensor: tensor.nbytes)
         merge = self._node("Merge", "Merge", [if_false, if_true], place, [larger, spec(place.caller, "int32", 4, ())])
-        return fill(merge.outputs[0], static=if_false.static and if_true.static and if_false.shape == if_true.shape)
+        one, other, known = if_false.known_shape, if_true.known_shape, None
+        if one is not None and other is not None and len(one) == len(other):
+            known = tuple(size if size == others else None for size, others in zip(one, other))
+        return fill(merge.outputs[0], static=known is not None and None not in known, partial=known)
 
     def _node(
         self,

@@ -277,6 +277,12 @@ class _Reader:
         self.by_op.update(dict.fromkeys(members, node))
         starts = {op.inputs[slot].ref(): tensor for (op, slot), tensor in zip(ports, node.inputs)}
         self._read_body(node, anatomy.of_frame(members, own), starts)
+        # With gated gradients, other ops may lie between a variable's Switch and its Exit.
+        sized = {slot.result for slot in node.loop.slots}
+        for op, tensor in zip(exits, node.outputs):
+            if tensor not in sized:
+                source = self.bodies[node.loop].tensor(op.inputs[0])
+                self.sizer.pass_on(source, tensor, private.static_shape(op.outputs[0]), False)
         self.nodes.append(node)
 
     def _inside(self, node: Node, graph: Any, ops: list[tf.Operation]) -> _Reader:

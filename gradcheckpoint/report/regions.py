@@ -41,7 +41,7 @@ def unsplit(plan: Timeline) -> tuple[Entry, ...]:
     if tensor.node.type in ("Pieces", "StandIn") or view.nbytes(tensor) != tensor.nbytes:
         return ()
     found = finder.around(tensor)
-    why = found if isinstance(found, Why) else Why(Reason.NO_LOWER)
+    why = found if isinstance(found, Why) else found.region.hindrance or Why(Reason.NO_LOWER)
     return (Entry(tensor.name, tensor.shape, tensor.nbytes, in_words(why)),)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import tensorflow as tf
 
@@ -49,6 +50,11 @@ def of_shares(model: Model, variant: str, settings: Settings) -> Iterator[Row]:
 
     for mode in settings.modes or ["50%", "30%"]:
         yield from _rows(mode, functools.partial(open_step, mode), settings)
+
+
+def of_wide(models: Mapping[str, Model], variant: str, settings: Settings) -> Iterator[Row]:
+    """Do as ``of_shares``, at shares that only pieces can meet."""
+    return of_shares(models["plain"], variant, dataclasses.replace(settings, modes=settings.modes or ["30%", "10%"]))
 
 
 def of_zoo(case: Case, variant: str, settings: Settings) -> Iterator[Row]:

@@ -92,6 +92,9 @@ SUITES = {
     ),
     "zoo": Suite(zoo.measure, [*zoo_models.MODELS], _RUNTIMES),
     "caps": Suite(caps.of_shares, [*models.MODELS], {name: _CAPPED[name] for name in ("onednn", "no-onednn")}),
+    "pieces-caps": Suite(
+        caps.of_wide, [*wide_models.MODELS], {name: _CAPPED[name] for name in ("onednn", "no-onednn")}
+    ),
     "zoo-caps": Suite(caps.of_zoo, [*zoo_models.MODELS], _CAPPED),
     "gpu-passes": Suite(gpu_passes.measure, [*models.MODELS], {"session": _ONEDNN["on"]}),
     "returnn": Suite(returnn_runs.measure, _named("returnn-")),

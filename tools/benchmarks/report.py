@@ -108,7 +108,7 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
     "build": ("build", partial(_by_row, _PLANS | _SECONDS)),
     "plans": ("plans", partial(_by_row, _PLANS | _PREDICTIONS | _SECONDS)),
     "zoo": ("zoo", partial(_by_row, _ZOO)),
-    **{suite: (suite, partial(_by_mode, _under_cap)) for suite in ("caps", "zoo-caps")},
+    **{suite: (suite, partial(_by_mode, _under_cap)) for suite in ("caps", "pieces-caps", "zoo-caps")},
     "gpu-passes": ("gpu-passes", partial(_by_mode, _share)),
     "returnn": ("returnn", partial(_by_mode, _first_and_later)),
     "bert": ("bert", partial(_by_row, {"step": "{mode}", "batch": "{batch}", "steps that ran": "{steps}"})),

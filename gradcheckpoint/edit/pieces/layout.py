@@ -7,7 +7,7 @@ each op then does just what it did in the plain graph.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ from gradcheckpoint.edit.pieces.sizes import Shapes, is_int, minimum, product, q
 from gradcheckpoint.ir.pieces import Member, Pieces, Place
 from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops.axes import Dim
+from gradcheckpoint.ops.facts import Kind
 
 
 class Blocks(NamedTuple):
@@ -47,8 +48,8 @@ class Layout:
         self._holds = self._check()
         self.rows = self._either(rows, 1)
         self._units = {place: self._once(quotient, self.size(place), self.rows) for place in touching}
-        results = set(sweep.results)
-        self.blocks = {p: self._blocks(p) for p in touching if p[0] in results or p[0] in sweep.reads}
+        ends = {*sweep.results, *sweep.reads}
+        self.blocks = {p: self._blocks(p) for p in touching if p[0] in ends or p[0].node.kind is Kind.NOISE}
         self._inner = {
             place: self._either(quotient(self._units[place], self._outer[place]), self._units[place])
             for member in sweep.members
@@ -67,7 +68,7 @@ class Layout:
         """Return how many neighbouring positions on the axis at ``place`` belong to one row."""
         return self._inner[place]
 
-    def _once(self, function, *dims: Dim) -> Dim:  # type: ignore[no-untyped-def]
+    def _once(self, function: Callable[..., Dim], *dims: Dim) -> Dim:
         key = (function, *(dim if is_int(dim) else dim.name for dim in dims))
         if key not in self._made:
             self._made[key] = function(*dims)

@@ -96,7 +96,7 @@ class _Loop:
         """Return the type in which a result is written in place. On a CPU, a scatter would copy it for each piece."""
         return None if self._pieces.is_compiled else _IN_PLACE.get(tensor.dtype)
 
-    def _run(self, first: Dim, rows: Dim, trips: Dim, totals: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    def _run(self, first: Dim, rows: Dim, trips: Dim, totals: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         layout, sweep = self._layout, self._sweep
         is_even = self._pieces.is_compiled or (is_int(layout.rows) and layout.rows % rows == 0)
 

@@ -8,15 +8,22 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradcheckpoint.edit.pieces import draws
 from gradcheckpoint.edit.pieces.layout import Layout
 from gradcheckpoint.edit.pieces.sizes import is_int, maximum, product, scalar, vector
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Cut, Member, Place
 from gradcheckpoint.ops.axes import Dim
-from gradcheckpoint.tf import clone, private, private_backward
+from gradcheckpoint.ops.facts import Kind
+from gradcheckpoint.tf import clone, pins, private, private_backward
 
 Synthesize = Callable[[Node, Sequence[tf.Tensor]], tf.Tensor]  # builds a node that has no op to copy
 Host = Callable[[], AbstractContextManager[Any]]  # the context in which sizes are computed
+
+
+def _without_gradient(node: Node, result: tf.Tensor) -> list[tf.Tensor]:
+    message = f"{node.name} has a custom gradient and runs in pieces. Take all gradients first, or pass chunk=False"
+    return [tf.raw_ops.PreventGradient(input=result, message=message)]
 
 
 class Whole:
@@ -59,17 +66,25 @@ class Whole:
             return [tf.identity(inputs[0])]
         if member.node.type == "AccumulateNV2":  # so has this op, and it cannot run in a loop
             return [tf.add_n(inputs)]
-        return self._op(
-            member.node, inputs, **{"keep_dims": private.AttrValue(b=True)} if member.site.axes.keeps_dims else {}
-        )
+        if member.node.type == "IdentityN":
+            return self._with_custom_gradient(member.node, inputs[0])
+        if member.site.axes.keeps_dims:
+            return self._op(member.node, inputs, keep_dims=private.AttrValue(b=True))
+        return self._op(member.node, inputs)
+
+    def _with_custom_gradient(self, node: Node, result: tf.Tensor) -> Sequence[tf.Tensor]:
+        constants = {t: self._op(t.node, [])[0] for t in node.inputs if t.node.kind is Kind.CONSTANT}
+        at_hand = {**self._given, **self.made, **constants}
+        if not all(tensor in at_hand for tensor in node.inputs[1:]):
+            return _without_gradient(node, result)
+        return self._op(node, [result, *(at_hand[tensor] for tensor in node.inputs[1:])])
 
     def _op(self, node: Node, inputs: Sequence[tf.Tensor], **attributes: Any) -> Sequence[tf.Tensor]:
         if node.op is None:
             return [self._synthesize(node, inputs)]
         create, name = private_backward.create_in_context, node.name.rpartition("/")[2].lstrip("_") or node.type
-        return clone.clone(
-            node.op, name, inputs, (), create=create, same_values=False, _class=None, **attributes
-        ).outputs
+        op = clone.clone(node.op, name, inputs, (), create=create, same_values=False, _class=None, **attributes)
+        return op.outputs
 
 
 class Piece(Whole):
@@ -124,12 +139,27 @@ class Piece(Whole):
             return [self._indexed(member, inputs, place)]
         if node.type == "MatrixBandPart" and place[1].axis >= len(place[0].shape) - 2:
             return [self._band(place, *inputs)]
+        if node.kind is Kind.NOISE:
+            return [self._drawn(place, *inputs[:3])]
         if node.type == "Tile" and member.cuts_in[0] is None:
             with self._host():
                 multiples = tf.unstack(tf.cast(inputs[1], tf.int64), len(place[0].shape))
                 multiples[place[1].axis] = multiples[place[1].axis] // self._layout.rows * self._count
                 inputs[1] = tf.cast(tf.stack(multiples), inputs[1].dtype)
         return super()._apply(member, inputs)
+
+    def _with_custom_gradient(self, node: Node, result: tf.Tensor) -> Sequence[tf.Tensor]:
+        return _without_gradient(node, result)
+
+    def _drawn(self, place: Place, shape: tf.Tensor, *seeds: tf.Tensor) -> tf.Tensor:
+        """Return the numbers that the whole draw has in these rows."""
+        if len(seeds) == 1:
+            seeds = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seeds[0])
+            pins.pin(seeds[0].op)
+        (key, counter), (before, after) = seeds, self._layout.blocks[place]
+        with self._host():
+            first, stride, length = (product([rows, after]) for rows in (self._start, self._layout.rows, self._count))
+        return tf.reshape(draws.stretches(key, counter, place[0].dtype, before, first, stride, length), shape)
 
     def _indexed(self, member: Member, inputs: list[tf.Tensor], place: Place) -> tf.Tensor:
         """Count the indices from the piece's first row, and leave out those that name the rows of other pieces."""

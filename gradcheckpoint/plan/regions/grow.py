@@ -16,7 +16,7 @@ from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.regions.terrain import Terrain
 
-_MOST_MEMBERS = 2000  # Nothing is recomputed within a piece, so a longer region would gain little.
+_MOST_MEMBERS = 600  # Nothing is recomputed within a piece, so a longer region would gain little.
 _DEEPEST_BORROWING = 16
 _LEAST_BORROWED = 1 / 256  # of the seed's bytes
 _MOST_SMALL = 96  # the small ops that are looked at, beyond the edge
@@ -58,7 +58,11 @@ class Growth:
         """Return a growth that also owns the small ops after the forward members, such as a loss's mask and sum."""
         wider, forward = copy.copy(self), self.terrain.view.forward
         wider.members, wider.owned, wider._prices = dict(self.members), dict(self.owned), {}
-        for member in self._small_ops(lambda maker, reader: True, [node for node in self.owned if node in forward]):
+        # A metric is no part of the forward pass, but reads nothing else.
+        starts = [n for n in self.owned if all(t.node in forward for t, _ in self.members[n].split_inputs())]
+        for member in self._small_ops(
+            lambda maker, reader: True, [n for n in starts if n in forward or n.kind is not Kind.HEAVY]
+        ):
             wider._own(member)
         wider._settle()
         return wider
@@ -98,7 +102,8 @@ class Growth:
         forward = self.terrain.view.forward
         for tensor, cut in member.split_outputs():
             for reader in self.terrain.readers(tensor) if self.is_large(tensor) else ():
-                if not self.terrain.only_measures(reader) and (joined := self._join(tensor, cut, reader, True)):
+                matters = reader.type != "IdentityN" or self.terrain.obstacle(reader) is not None
+                if not self.terrain.only_measures(reader) and (joined := self._join(tensor, cut, reader, matters)):
                     self._own(joined)
         for place in member.split_inputs():
             for maker in self._price(place, _DEEPEST_BORROWING)[1]:
@@ -110,7 +115,7 @@ class Growth:
 
     def _must_be_owned(self, node: Node) -> bool:
         terrain = self.terrain
-        return node.kind is Kind.HEAVY or terrain.is_tied(node) or not terrain.may_repeat(node)
+        return node.kind in (Kind.HEAVY, Kind.NOISE) or terrain.is_tied(node) or not terrain.may_repeat(node)
 
     def _price(self, place: Place, depth: int) -> tuple[int, list[Member]]:
         """Return the bytes of the largest tensor that must be there whole to get ``place``, and the ops from there."""

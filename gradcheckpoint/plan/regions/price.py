@@ -41,6 +41,7 @@ class Priced:
     def __init__(self, view: View, region: Region) -> None:
         self.region, self._view = region, view
         self._rows = region.seed.shape[region.axis]
+        self._largest = max(t.nbytes for member in region.members.values() for t, _ in member.split_outputs())
         done: set[Node] = set()
         self._prices: dict[Sweep, _Price] = {}
         for sweep in region.sweeps:
@@ -51,7 +52,7 @@ class Priced:
         """Return the rows of the largest piece that works in ``room`` bytes, but of none too small to be quick."""
         prices, count = self._prices.values(), self._rows
         most_pieces = most_overhead * sum(price.work for price in prices) / sum(price.each for price in prices)
-        most_pieces = min(most_pieces, self.region.seed.nbytes / self._view.machine.piece_bytes)
+        most_pieces = min(most_pieces, self._largest / self._view.machine.piece_bytes)
         fitting = min(count * max(room - price.steady, 0) // max(price.growing, 1) for price in prices)
         wanted = min(max(ceil(count / max(most_pieces, 1)), fitting, 1), ceil(count / 2))
         even = (rows for rows in range(wanted, ceil(_NEAR * wanted) - 1, -1) if count % rows == 0)
@@ -146,6 +147,8 @@ def _working(view: View, members: Sequence[Member], sliced: set[Tensor]) -> int:
         in_use += sum(tensor.nbytes for tensor in made)
         overwrites = node.kind is Kind.ELEMENTWISE or node.type in OVERWRITES
         reused = max((b.nbytes for b in freed for t in made if overwrites and b.nbytes == t.nbytes), default=0)
-        peak = max(peak, in_use - reused + view.uses[node].scratch * (not _has_patches(node)))
+        # A piece of a draw is drawn in stretches, which are then stacked.
+        scratch = made[0].nbytes if node.kind is Kind.NOISE else view.uses[node].scratch * (not _has_patches(node))
+        peak = max(peak, in_use - reused + scratch)
         in_use -= sum(tensor.nbytes for tensor in (*freed, *(t for t in made if not readers[t])))
     return peak

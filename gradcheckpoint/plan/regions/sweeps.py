@@ -43,6 +43,7 @@ class Region:
     needs: Mapping[Sweep, int]
     awaited: Mapping[Node, Sweep]  # for each owned op that others wait for, the loop that they wait for in its place
     measuring: Collection[Node]  # the ops outside that read a shape, and must no longer wait for its tensor
+    hindrance: Why | None  # what has a large tensor made whole all the same
 
 
 def may_be_one_loop(growth: Growth) -> bool:
@@ -122,17 +123,18 @@ class Sweeper:
         needs = {sweep: reduce(or_, (view.needs[tensor.node] for tensor in sweep.results)) for sweep in sweeps}
         for sweep in sweeps:
             given = [view.needs[t] for member in sweep.members for t in member.site.inputs if t.node not in self._owned]
-            given += (view.needs[part] for part in (*sweep.reads, *sweep.waits))
+            given += [*(view.needs[tensor] for tensor in sweep.reads), *(view.needs[node] for node in sweep.waits)]
             if needs[sweep] & self._terrain.effects & ~reduce(or_, given, 0):
                 raise RefusedError(Reason.CHANGES_FETCH)
         readers = (reader for node in self._members for t in node.outputs for reader in self._terrain.readers(t))
         measuring = {**self._measuring, **dict.fromkeys(filter(self._terrain.only_measures, readers))}
         awaited = self._awaited(sweeps, needs)
-        return Region(growth.seed, growth.axis, self._members, self._owned, sweeps, needs, awaited, measuring)
+        parts = self._members, self._owned, sweeps, needs, awaited, measuring
+        return Region(growth.seed, growth.axis, *parts, growth.hindrance)
 
     def _results(self) -> dict[Tensor, None]:
         """Return the owned tensors that must be there whole."""
-        terrain, results = self._terrain, {}
+        terrain, results = self._terrain, dict[Tensor, None]()
         for node in sorted(self._owned, key=terrain.position.__getitem__):
             for tensor in node.outputs:
                 if node in self._view.graph.ends or any(self._reads_whole(r, tensor) for r in terrain.readers(tensor)):

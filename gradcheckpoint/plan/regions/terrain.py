@@ -14,6 +14,7 @@ from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.timeline import Schedule
 
 _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+_FORMULA = (Kind.ALIAS, Kind.ELEMENTWISE, Kind.STEP)
 _SIZED_BY_DATA = frozenset({"DynamicPartition", "ListDiff", "Unique", "UniqueV2", "Where"})
 
 
@@ -53,13 +54,19 @@ class Terrain:
         view = self.view
         if view.needs[node] & view.conditions or node.branch is not None:
             return Why(Reason.IN_BRANCH, (node.name,))
-        for why in map(view.kept.get, (node, *node.outputs)):
+        if node.type in ("Pieces", "PackBits", "UnpackBits"):  # The search has chosen these over a split.
+            return Why(Reason.NO_LOWER)
+        for why in (view.kept.get(node), *map(view.kept.get, node.outputs)):
             if why and why.reason not in (Reason.CHOICE, Reason.FETCHED):
                 return Why(Reason.HELD_WHOLE, (node.name,), why)
         site = self.cuts.site(node)
         if site is None or (view.machine.compiles and self._is_sized_by_data and not node.outputs[0].static):
             return Why(Reason.NO_AXIS_RULE, (node.name, node.type))
+        if node.kind is Kind.NOISE and view.machine.compiles:  # XLA lays its numbers out in another order.
+            return Why(Reason.NO_AXIS_RULE, (node.name, node.type))
         if site.axes.keeps_dims and any(other.type != "Reshape" for other in self.readers(node.outputs[0])):
+            return Why(Reason.NO_AXIS_RULE, (node.name, node.type))
+        if node.type == "IdentityN" and not self._ends_a_formula(node):
             return Why(Reason.NO_AXIS_RULE, (node.name, node.type))
         if node in view.graph.ends:
             labels = [set(own) for own in site.axes.inputs if own is not None]
@@ -67,6 +74,14 @@ class Terrain:
             if node.type not in STAND_INS or site.axes.keeps_dims or not has_sum:
                 return Why(Reason.TARGET, (node.name,))
         return None
+
+    def _ends_a_formula(self, node: Node) -> bool:
+        """Return whether an ``IdentityN`` hands on one result, which is an elementwise function of its other inputs."""
+        inputs = self.view.inputs
+        result, *arguments = inputs[node]
+        sources = reach([result], lambda t: inputs[t.node] if t not in arguments and t.node.kind in _FORMULA else ())
+        is_formula = all(tensor in sources or self.is_small_constant(tensor) for tensor in arguments)
+        return is_formula and not any(map(self.readers, node.outputs[1:]))
 
     def may_repeat(self, node: Node) -> bool:
         """Return whether several loops may each compute ``node``."""
