@@ -8,7 +8,8 @@ from tensorflow.python.framework import kernels
 
 @functools.cache
 def gpu_kernels(type_):
-    return [kernel for kernel in kernels.get_registered_kernels_for_op(type_).kernel if kernel.device_type == "GPU"]
+    registered = kernels.get_registered_kernels_for_op(type_).kernel
+    return [kernel for device in ("GPU", "DEFAULT") for kernel in registered if kernel.device_type == device]
 
 
 def _gpu_kernel(op):

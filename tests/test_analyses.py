@@ -9,6 +9,7 @@ from by_hand import CPU, MIB, Builder, Op, chain, loop_step, named, names, run_s
 
 from gradcheckpoint.analysis.buffers import notable_size
 from gradcheckpoint.analysis.calls import with_calls
+from gradcheckpoint.analysis.cuts import Cuts
 from gradcheckpoint.analysis.fused_norms import fused_norms
 from gradcheckpoint.analysis.keeps import keep_loose_draws
 from gradcheckpoint.analysis.loop_inputs import keep_loop_inputs
@@ -22,6 +23,7 @@ from gradcheckpoint.errors import CheckpointError
 from gradcheckpoint.ir.graph import Graph
 from gradcheckpoint.ir.lint import lint
 from gradcheckpoint.ir.loops import INVARIANT, Iteration, Loop
+from gradcheckpoint.ir.pieces import Cut
 from gradcheckpoint.machine import costs
 from gradcheckpoint.machine.allocator import Allocations, Region
 from gradcheckpoint.machine.model import GPU
@@ -335,3 +337,17 @@ def test_a_3d_gradient_fills_the_cache_with_patches_unless_its_tensors_are_small
     gradient = step.op("gradient", "Conv3DBackpropFilterV2", image, sizes, upstream, shape=(3, 1, 1, 4, 4))
     view = step.view(step.loss(image), gradient, machine=dataclasses.replace(CPU, has_onednn=False))
     assert view.uses[gradient.node].scratch == mebibytes * MIB
+
+
+def test_a_cut_follows_the_rows_through_a_broadcast_and_a_reshape_but_not_through_a_softmax():
+    step = Builder()
+    x, bias = step.feed("x", shape=(4, 6, 8)), step.feed("bias", shape=(6, 1))
+    total = step.op("total", "AddV2", x, bias, shape=(4, 6, 8))
+    flat = step.op("flat", "Reshape", total, step.feed("shape", shape=(2,), dtype="int32"), shape=(24, 8))
+    weights = step.op("weights", "Softmax", flat, shape=(24, 8))
+    cuts = Cuts(step.view(step.loss(weights), step.op("gradient", "Neg", weights, shape=(24, 8))))
+    assert cuts.join(x, Cut(1, 1), 6, total.node).cuts_in == [Cut(1, 1), Cut(0, 1)]
+    assert cuts.join(x, Cut(2, 1), 8, total.node).cuts_in == [Cut(2, 1), None]
+    assert cuts.join(total, Cut(1, 1), 6, flat.node).cuts_out == [Cut(0, 4)]
+    assert cuts.join(flat, Cut(0, 4), 6, weights.node).cuts_out == [Cut(0, 4)]
+    assert cuts.join(flat, Cut(1, 1), 8, weights.node) is None

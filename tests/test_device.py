@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import wide_steps
 from host_copies import copies_to_host, gpu_kernels
 from support import Model, Setting, check, feed, mean_square, v1
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
@@ -119,6 +120,28 @@ def test_seeds_and_packed_masks_add_no_copy_to_the_host(is_replayed, unknown_bat
     assert copies_to_host(graph) == copies_to_host(plain)
 
 
+def graphs(graph):
+    yield graph
+    for function in graph._functions.values():
+        yield function_def_to_graph(getattr(function, "cached_definition", None) or function.definition)
+
+
+@pytest.mark.skipif(not gpu_kernels("MatMul"), reason="this TensorFlow was built without GPU kernels")
+@pytest.mark.parametrize("step", [wide_steps.gathering_head, wide_steps.attention_with_stateless_dropout])
+def test_pieces_add_no_copy_to_the_host(step):
+    def copied(graph):
+        return {each.get_tensor_by_name(name).op.type for each in graphs(graph) for name in copies_to_host(each)}
+
+    with tf.Graph().as_default() as graph:
+        x, labels = v1.placeholder(tf.float32, [None, None, wide_steps.WIDTH]), v1.placeholder(tf.int32, [None, None])
+        make = wide_steps.Weights(8192)
+        loss = step(x, labels, make)
+        gradients, shapes = tf.gradients(loss, make.all), {x: (2, 2048, wide_steps.WIDTH), labels: (2, 2048)}
+        plain = copied(graph)
+        assert gradcheckpoint.rewrite(loss, gradients, memory="auto", device="gpu", shapes=shapes).regions
+        assert copied(graph) <= {*plain, "StatelessWhile"}  # Once a loop is lowered, its int32 counter is on the host.
+
+
 @pytest.mark.skipif(not gpu_kernels("MatMul"), reason="this TensorFlow was built without GPU kernels")
 def test_the_seeds_of_scan_and_recompute_grad_add_no_copy_to_the_host():
     block = gradcheckpoint.recompute_grad(lambda h: tf.nn.dropout(tf.tanh(h), 0.1))
@@ -128,11 +151,6 @@ def test_the_seeds_of_scan_and_recompute_grad_add_no_copy_to_the_host():
             tape.watch(xs)
             last, _ = gradcheckpoint.scan(lambda h, x: (tf.nn.dropout(h + x, 0.1), ()), block(xs[0]), xs)
         return tape.gradient(last, xs)
-
-    def graphs(graph):
-        yield graph
-        for function in graph._functions.values():
-            yield function_def_to_graph(getattr(function, "cached_definition", None) or function.definition)
 
     traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec([64, 8])).graph
     makers = {graph.get_tensor_by_name(name).op.type for graph in graphs(traced) for name in copies_to_host(graph)}

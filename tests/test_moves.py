@@ -19,8 +19,10 @@ from gradcheckpoint.plan.loops.restack import Effort
 from gradcheckpoint.plan.moves.masks import PackMasks
 from gradcheckpoint.plan.moves.move import Problem
 from gradcheckpoint.plan.moves.recompute import Recompute
+from gradcheckpoint.plan.moves.split import Split
 from gradcheckpoint.plan.moves.sums import ForwardSums, RunningSums
 from gradcheckpoint.plan.order import as_it_is, lean_order
+from gradcheckpoint.plan.regions.finder import Finder
 from gradcheckpoint.plan.rehearsal import room_needed
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
@@ -226,3 +228,33 @@ def test_an_update_waits_for_the_last_reader_of_the_old_value():
     update = step.op("update", "AssignSubVariableOp", handle, gradient, shape=(), effect=True)
     plan = gated_plan(search.least_memory(step.view(loss, downstream, update), PROBLEM), 2 * MIB)
     assert "update = AssignSubVariableOp(w, d_w, ^d_first)" in plan.dump()
+
+
+def joint():
+    """Return the view of a step that reduces the sums of all pairs of rows, which take 64 MiB, before a heavy op."""
+    step, wide, row = Builder(), {"shape": (256, 256, 256)}, {"shape": (256,)}
+    pairs = step.op("pairs", "AddV2", step.feed("x", shape=(256, 1, 256)), step.feed("y", shape=(256, 256)), **wide)
+    active = step.op("active", "Tanh", pairs, **wide)
+    h = step.op("h", "FFT", step.op("sum", "BiasAddGrad", active, **row), **row)
+    loss, inner = step.loss(h), step.op("d_pairs", "TanhGrad", active, step.op("d_sum", "FFT", h, **row), **wide)
+    return step.view(loss, step.op("gradient", "Neg", step.op("d_y", "BiasAddGrad", inner, **row), **row))
+
+
+def test_a_split_replaces_a_region_by_a_loop_for_each_pass():
+    view = joint()
+    schedule = Schedule.of(view, view.nodes)
+    finder = Finder(schedule, thrifty=True)
+    move = Split(schedule, PROBLEM, finder, finder.next_regions(peak(view)))
+    split = run_stage(lambda view: move.make(None).view, view)
+    loops = [names(m.node for m in node.detail.sweep.members) for node in split.nodes if node.type == "Pieces"]
+    assert loops == [["pairs", "active", "sum"], ["pairs", "active", "d_pairs", "d_y"]]
+    assert move.saving() > 48 * MIB and move.cost() > 0
+    assert peak(split) <= 4 * MIB
+
+
+def test_the_search_splits_only_if_it_may_and_takes_the_fewest_pieces_that_fit():
+    view, allowed = joint(), dataclasses.replace(PROBLEM, may_split=True)
+    assert search.least_memory(view, PROBLEM).peak >= 64 * MIB
+    assert search.least_memory(view, allowed).peak <= 4 * MIB
+    counts = [search.least_compute(view, allowed, mib * MIB, peak(view)).schedule.pieces[0].count for mib in (8, 48)]
+    assert counts[0] > counts[1] > 1

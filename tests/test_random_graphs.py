@@ -36,6 +36,14 @@ def test_random_graphs_keep_the_promises():
     assert sum(recomputes) >= 20
 
 
+def test_random_graphs_keep_the_promises_in_pieces():
+    # The gradient of this loop has a result that no loop variable gives, as its gradients are gated.
+    gated = Recipe((("stateless", 1), ("sequence", 0, (("dense", 0),))), "reference", "minimize")
+    tallies = [fuzz_graphs.examine_splits(recipe, one_mode=True) for recipe in (gated, *fuzz_graphs.draw(6, 0)[:6])]
+    assert not any(tally["failed"] for tally in tallies)
+    assert sum(tally["split"] for tally in tallies) >= 4
+
+
 def test_random_functions_keep_the_promises():
     tallies = [fuzz_graphs.examine(recipe, True) for recipe in itertools.islice(function_recipes.draw(0), 8)]
     assert not any(tally["failed"] for tally in tallies)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 
 from gradcheckpoint.edit.pieces import draws
 from gradcheckpoint.edit.pieces.layout import Layout
-from gradcheckpoint.edit.pieces.sizes import is_int, maximum, product, scalar, vector
+from gradcheckpoint.edit.pieces.sizes import Host, is_int, maximum, product, scalar, vector
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Cut, Member, Place
 from gradcheckpoint.ops.axes import Dim
@@ -18,7 +17,6 @@ from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.tf import clone, pins, private, private_backward
 
 Synthesize = Callable[[Node, Sequence[tf.Tensor]], tf.Tensor]  # builds a node that has no op to copy
-Host = Callable[[], AbstractContextManager[Any]]  # the context in which sizes are computed
 
 
 def _without_gradient(node: Node, result: tf.Tensor) -> list[tf.Tensor]:
@@ -159,7 +157,8 @@ class Piece(Whole):
         (key, counter), (before, after) = seeds, self._layout.blocks[place]
         with self._host():
             first, stride, length = (product([rows, after]) for rows in (self._start, self._layout.rows, self._count))
-        return tf.reshape(draws.stretches(key, counter, place[0].dtype, before, first, stride, length), shape)
+        spans = draws.Stretches(before, first, stride, length)
+        return tf.reshape(draws.drawn(spans, key, counter, place[0].dtype, self._host), shape)
 
     def _indexed(self, member: Member, inputs: list[tf.Tensor], place: Place) -> tf.Tensor:
         """Count the indices from the piece's first row, and leave out those that name the rows of other pieces."""
@@ -186,12 +185,13 @@ class Piece(Whole):
 
     def _band(self, place: Place, matrices: tf.Tensor, below: tf.Tensor, above: tf.Tensor) -> tf.Tensor:
         """Keep a band of each matrix, by the places that its entries have in the whole."""
-        (tensor, cut), inner = place, maximum(self._layout.inner(place), 1)
-        numbers = [tf.range(scalar(size)) for size in self._dims(tensor, cut)[-2:]]
-        local = numbers[cut.axis - len(tensor.shape)]
-        row = local // inner // self._count * self._layout.rows + local // inner % self._count + self._start
-        numbers[cut.axis - len(tensor.shape)] = row * inner + local % inner
-        lines, columns = numbers[0][:, None], numbers[1]
+        tensor, cut = place
+        with self._host():
+            numbers = [tf.range(scalar(size)) for size in self._dims(tensor, cut)[-2:]]
+            local, inner = numbers[cut.axis - len(tensor.shape)], maximum(self._layout.inner(place), 1)
+            row = local // inner // self._count * self._layout.rows + local // inner % self._count + self._start
+            numbers[cut.axis - len(tensor.shape)] = row * inner + local % inner
+            lines, columns = numbers[0][:, None], numbers[1]
         below, above = tf.cast(below, tf.int64), tf.cast(above, tf.int64)
         is_kept = ((below < 0) | (lines - below <= columns)) & ((above < 0) | (columns <= lines + above))
         return tf.where(is_kept, matrices, tf.zeros([], matrices.dtype))

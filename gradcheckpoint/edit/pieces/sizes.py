@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache, reduce
 from operator import mul
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +15,8 @@ from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Dims, ShapeOf
 from gradcheckpoint.ops.axes import Dim
 from gradcheckpoint.tf.host import on_host
+
+Host = Callable[[], AbstractContextManager[Any]]  # gives the context in which sizes are computed
 
 
 def is_int(dim: Dim, value: int | None = None) -> bool:
