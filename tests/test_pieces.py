@@ -154,6 +154,20 @@ def test_a_gradient_that_is_taken_afterwards_is_right(step):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("dtype", [tf.float32, tf.complex64])
+def test_a_target_that_is_a_product_keeps_its_value(dtype):
+    with tf.Graph().as_default():
+        values = [(data(*shape) + 1j * data(*shape, seed=1)) for shape in ((2, 1024, 8), (2, 8, 1024))]
+        x, y = (v1.Variable(each if dtype.is_complex else each.real) for each in values)
+        loss = tf.reduce_sum(tf.abs(tf.sin(0.1 * (x @ y))))
+        ours, plain = (tf.gradients(loss, [x, y]) for _ in range(2))
+        assert ours[0].op.type == "BatchMatMulV2"
+        assert gradcheckpoint.rewrite(loss, ours, memory="min").regions or dtype.is_complex
+        with session() as opened:
+            np.testing.assert_allclose(*opened.run([ours[0], plain[0]]), atol=1e-3)
+            np.testing.assert_allclose(*opened.run([ours[1], plain[1]]), atol=1e-3)
+
+
 def test_an_optimizer_updates_reference_variables_after_the_pieces():
     results = []
     for memory in (None, "auto"):

@@ -8,6 +8,7 @@ from functools import cached_property
 from gradcheckpoint.analysis.cuts import Cuts
 from gradcheckpoint.analysis.keeps import as_op
 from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.pieces import Site
 from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops.facts import PURE, STAND_INS, Kind
 from gradcheckpoint.ops.reasons import Reason, Why
@@ -68,11 +69,8 @@ class Terrain:
             return Why(Reason.NO_AXIS_RULE, (node.name, node.type))
         if node.type == "IdentityN" and not self._ends_a_formula(node):
             return Why(Reason.NO_AXIS_RULE, (node.name, node.type))
-        if node in view.graph.ends:
-            labels = [set(own) for own in site.axes.inputs if own is not None]
-            has_sum = node.type != "Einsum" or (len(labels) == 2 and labels[0] & labels[1] - {*site.axes.outputs[0]})
-            if node.type not in STAND_INS or site.axes.keeps_dims or not has_sum:
-                return Why(Reason.TARGET, (node.name,))
+        if node in view.graph.ends and not _can_stand_in(site):
+            return Why(Reason.TARGET, (node.name,))
         return None
 
     def _ends_a_formula(self, node: Node) -> bool:
@@ -134,3 +132,16 @@ class Terrain:
 
     def _own_bits(self, nodes: Sequence[Node]) -> int:
         return sum({1 << self.view.needs[node].bit_length() >> 1 for node in nodes})
+
+
+def _can_stand_in(site: Site) -> bool:
+    """Return whether the op can be given small inputs from which it makes any result, exactly."""
+    node, labels = site.node, [set(own) for own in site.axes.inputs if own is not None]
+    if node.type not in STAND_INS or site.axes.keeps_dims:
+        return False
+    if node.kind is not Kind.HEAVY:
+        return True
+    # A product may conjugate a complex input, or widen its inputs' type.
+    dtypes = {tensor.dtype for tensor in site.dims}
+    is_real = len(dtypes) == 1 and "float" in dtypes.pop()
+    return is_real and len(labels) == 2 and bool(labels[0] & labels[1] - {*site.axes.outputs[0]})

@@ -8,7 +8,7 @@ from math import prod
 from gradcheckpoint.analysis.view import Table, View
 from gradcheckpoint.ir.build import spec
 from gradcheckpoint.ir.graph import Node, Tensor
-from gradcheckpoint.ir.pieces import Dims, Measure, ShapeOf, Site, Sweep
+from gradcheckpoint.ir.pieces import Measure, ShapeOf, Site, Sweep
 from gradcheckpoint.ir.traversal import reach, sort
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.passes.draft import Draft, without_unread
@@ -137,10 +137,12 @@ class _Writer:
     def _measure(self, reader: Node) -> None:
         for source, old in zip(self._view.inputs[reader], reader.outputs):
             site = self._sites.get(source.node)
-            dims: Dims = site.dims[source] if site else source.known_shape or (None,) * len(source.shape)
-            is_known = None not in dims if site else source.static
-            inputs = [] if is_known or (site and reader.type == "Rank") else [self._shape_of(source)]
-            new = self._add("Measure", "measured", inputs, reader, like=[old], detail=Measure(reader.type, dims))
+            if site is None and not source.static:  # another input of a ShapeN
+                new = self._add("Shape", "shape", [source], reader, like=[old])
+            else:
+                detail = Measure(reader.type, site.dims[source] if site else source.shape)
+                inputs = [self._shape_of(source)] if None in detail.dims and reader.type != "Rank" else []
+                new = self._add("Measure", "measured", inputs, reader, like=[old], detail=detail)
             self._tensors[old], self._nodes[reader] = new.outputs[0], new
 
     def finish(self, measuring: Iterable[Node]) -> View:
