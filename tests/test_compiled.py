@@ -51,7 +51,7 @@ def test_a_plan_that_compiles_worse_than_the_plain_step_is_not_made():
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
         return tape.gradient(loss, weights)
 
-    ours = gradcheckpoint.function(step, memory="auto", jit_compile=True, autograph=False)
+    ours = gradcheckpoint.function(step, memory="auto", chunk=False, jit_compile=True, autograph=False)
     with pytest.warns(CheckpointWarning, match="nothing is recomputed: XLA compiles the plain step into"):
         assert count_copies(ours, x) == 0
     assert ours.report.peak_after == ours.report.peak_before == bytes_of(ours, x)
