@@ -206,7 +206,8 @@ def test_keras_fits_in_mixed_precision():
     for is_enabled in (False, True):
         keras.utils.set_random_seed(0)
         inputs, policy = keras.Input((None, WIDTH)), {"dtype": "mixed_float16"}
-        h = keras.layers.MultiHeadAttention(2, 4, dropout=0.1, **policy)(inputs, inputs)
+        # On a CPU, the plain gradient of these biases would be summed in float16, and be 2% off itself.
+        h = keras.layers.MultiHeadAttention(2, 4, dropout=0.1, use_bias=False, **policy)(inputs, inputs)
         model = keras.Model(inputs, keras.layers.Dense(CLASSES, **policy)(h))
         optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(1.0), initial_scale=256)
         model.compile(
