@@ -12,9 +12,10 @@ from support import MIB, Setting, chain, copies, feed, mean_square, peak, sessio
 
 import gradcheckpoint
 from gradcheckpoint import BudgetError, CheckpointWarning, ConfigError, analyze, largest_fit, rewrite
-from gradcheckpoint.front import largest
+from gradcheckpoint.front import largest, pipeline
 from gradcheckpoint.front.options import parse_options
 from gradcheckpoint.front.request import Request
+from gradcheckpoint.machine.model import Machine
 from gradcheckpoint.tf import private_kernels
 from tools.benchmarks import hard_cap, ruler
 
@@ -468,3 +469,41 @@ def test_the_compiler_tells_the_memory_inside_a_compiled_call():
 def test_a_budget_warns_of_a_call_that_it_cannot_see_into():
     with pytest.warns(CheckpointWarning, match="may not hold, as the memory that is taken inside .*Call"):
         through_a_call(nearest, memory="1GiB", device="gpu")
+
+
+def test_a_budget_leaves_room_for_the_lighter_side_of_a_cond():
+    def layers(h, depth):
+        for _ in range(depth):
+            h = tf.tanh(h @ kernel)
+        return h
+
+    with PLANNED.graph():
+        (x, _), kernel = feed(ROWS, WIDTH), PLANNED.variable(WIDTH, WIDTH)
+        loss = mean_square(tf.cond(v1.placeholder(tf.bool, []), lambda: layers(x, 32), lambda: layers(x, 30)))
+        # Only the deeper side is recomputed, so the other one still holds its 30 tensors.
+        with pytest.warns(CheckpointWarning, match="may not hold"):
+            analyze(loss, tf.gradients(loss, kernel), memory=20 * MIB)
+
+
+@pytest.mark.allocator
+def test_a_product_in_bfloat16_is_predicted_with_its_wider_copies():
+    with PLANNED.graph():
+        x, kernel = (tf.Variable(tf.ones(shape, tf.bfloat16)) for shape in ([8192, 4], [4, 256]))
+        loss = tf.reduce_sum(tf.cast((x @ kernel)[:, 0], tf.float32))
+        gradients = tf.gradients(loss, kernel)
+        assert peak(gradients) <= 1.05 * analyze(loss, gradients, device="cpu").peak_before
+
+
+def test_the_workspaces_in_a_loops_body_may_overlap(monkeypatch):
+    def predicted(threads):
+        machine = Machine("CPU:0", has_onednn=False, threads=threads, may_fuse_batch_norm=False)
+        monkeypatch.setattr(pipeline, "machine_for", lambda device: machine)
+        with PLANNED.graph():
+            x, kernel = feed(256, 16, 16, 4)[0], PLANNED.variable(3, 3, 4, 4)
+            last = tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, tf.nn.conv2d(h, kernel, 1, "SAME")), (0, x))[
+                1
+            ]
+            loss = mean_square(last)
+            return analyze(loss, tf.gradients(loss, kernel)).peak_before
+
+    assert predicted(2) - predicted(1) > 20 * MIB  # The gradients of the images and of the filter each take one.

@@ -7,6 +7,8 @@ which moves plans little, as they recompute cheap ops first either way.
 
 from __future__ import annotations
 
+import heapq
+from collections.abc import Iterable
 from math import log2, prod
 
 from gradcheckpoint.ir.graph import Node
@@ -15,6 +17,7 @@ from gradcheckpoint.machine.model import Machine
 from gradcheckpoint.ops.facts import RECURRENT, Kind
 
 PER_BYTE = 2.5
+MOST_THREADS = 8  # No more ops are taken to run side by side.
 PER_LAUNCH = 2e5  # for starting an op, which counts only where a loop starts many
 _STREAMED = 0.5  # the share of that for an elementwise op that broadcasts nothing but scalars
 _PER_ELEMENT = {
@@ -88,6 +91,10 @@ def scratch(node: Node, machine: Machine) -> int:
     if node.type.startswith("Conv") and node.kind is Kind.HEAVY and "GPU" in node.device:
         # cuDNN may lay the operands and the result out anew. TensorFlow takes no algorithm whose workspace is lacking.
         return min(sum(tensor.nbytes for tensor in (*node.inputs, *node.outputs)), _CUDNN_BYTES)
+    if "MatMul" in node.type or node.type == "Einsum":
+        # Unless oneDNN has kernels for this CPU's bfloat16, the operands and the result are widened to float32.
+        is_widened = "CPU" in node.device and node.outputs[0].dtype == "bfloat16"
+        return 2 * sum(tensor.nbytes for tensor in (*node.inputs, *node.outputs)) * is_widened
     if node.type == "Pow" and "CPU" in node.device and node.inputs[1].node.kind is Kind.CONSTANT:
         return node.outputs[0].nbytes  # Grappler computes a cube from the square
     if node.type == "PackBits":
@@ -95,6 +102,11 @@ def scratch(node: Node, machine: Machine) -> int:
     if node.type == "UnpackBits":
         return 2 * prod(node.outputs[0].shape)
     return 0
+
+
+def overlapping(workspaces: Iterable[int], machine: Machine) -> int:
+    """Return the most that some kernels of a CPU take for themselves at once, if no gate holds any of them back."""
+    return sum(heapq.nlargest(min(machine.threads, MOST_THREADS), workspaces))
 
 
 def _patches(node: Node, machine: Machine) -> int:

@@ -21,16 +21,16 @@ from typing import NamedTuple
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node
 from gradcheckpoint.ir.loops import Held, unwrapped
-from gradcheckpoint.machine import allocator
+from gradcheckpoint.machine import allocator, costs
 from gradcheckpoint.machine.allocator import Event, Room
 from gradcheckpoint.ops.facts import DENSE_UPDATES, SPARSE_ACCESSES
 from gradcheckpoint.plan.gates import gated_plan
+from gradcheckpoint.plan.sides import excess_on_other_sides
 from gradcheckpoint.plan.steps import Plan, Step, spell_out
 from gradcheckpoint.plan.timeline import Schedule, Timeline, Value
 
 _MOST_PLAYS, _LEAST_PLAYS = 12, 3
 _WORK = 60_000  # the steps of all plays together, as far as the limits above allow
-_MOST_THREADS = 8  # gates let no more ops overlap
 _PIECES = 32  # A loop's stack is many small tensors, which need not lie side by side.
 _MOST_MOVING = 0.25  # the chance that an op which could work in place takes a new buffer
 _SPREAD = 2.5  # the standard deviations by which a step may need more than the mean of the plays
@@ -68,7 +68,8 @@ class Rehearsals:
             return Room(timeline.peak, timeline.peak)
         if timeline not in self._rooms:
             room = room_needed(self.gated(timeline), self._borrowing)
-            self._rooms[timeline] = Room(*(max(nbytes, timeline.peak) for nbytes in room))
+            rounded, needed = (max(nbytes, timeline.peak) for nbytes in room)
+            self._rooms[timeline] = Room(rounded, needed + excess_on_other_sides(timeline))
         return self._rooms[timeline]
 
     def room_without_gates(self, view: View, as_it_is: Timeline) -> int:
@@ -128,7 +129,7 @@ class _Stage:
     def __init__(self, plan: Plan, borrowing: Mapping[Node, int]) -> None:
         steps, machine = plan.steps, plan.view.machine
         # A GPU's kernels are launched, and their outputs allocated, one after another.
-        self._threads = 1 if machine.has_gpu else min(machine.threads, _MOST_THREADS)
+        self._threads = 1 if machine.has_gpu else min(machine.threads, costs.MOST_THREADS)
         self._successors: list[list[int]] = [[] for _ in steps]
         self._waiting = [0] * len(steps)
         numbers = {step: number for number, step in enumerate(steps)}

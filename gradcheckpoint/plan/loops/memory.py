@@ -11,6 +11,7 @@ from gradcheckpoint.analysis.tables import Wishes, with_tables
 from gradcheckpoint.analysis.view import LoopMemory, Table, View
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.loops import CARRIED, Held, Loop, Stack, all_loops, unwrapped
+from gradcheckpoint.machine.costs import overlapping
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 
@@ -54,7 +55,10 @@ def _working_bytes(loop: Loop, body: View) -> int:
     given = [t for n in nodes if n.type in (CARRIED, "StackPopV2", "TensorListPopBack") for t in body.uses[n].makes]
     given += [buffer for stack in loop.stacks for buffer in body.behind[stack.value] if isinstance(buffer, Held)]
     sizes: Table[Tensor, int] = Table(0, {**body.sizes, **dict.fromkeys(given, 0)})
-    return Timeline(Schedule.of(replace(body, sizes=sizes), nodes)).peak
+    # The timeline counts one workspace at a time, but nothing in a body is gated.
+    workspaces = [body.uses[part].scratch for node in nodes for part in loop.ops_of(node) if "CPU" in part.device]
+    others = overlapping(workspaces, body.machine) - max(workspaces, default=0)
+    return Timeline(Schedule.of(replace(body, sizes=sizes), nodes)).peak + others
 
 
 def twins(loop: Loop, body: View) -> dict[Tensor, Tensor]:

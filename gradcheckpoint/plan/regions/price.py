@@ -98,7 +98,7 @@ def _price_of(view: View, sweep: Sweep, done: set[Node]) -> _Price:
     widened = [tensor.nbytes // tensor.itemsize * _SUM_BYTES for tensor in summed if tensor.itemsize < _SUM_BYTES]
     # A piece's term is added at once, but two threads may each have one under way.
     terms = sum(sorted([*(tensor.nbytes for tensor in summed), *widened])[-2:])
-    patches = max((uses[node].scratch for node in by_node if _has_patches(node)), default=0)
+    patches = costs.overlapping((uses[node].scratch for node in by_node if _has_patches(node)), view.machine)
     shared = sum(t.nbytes for m in members for t, cut in zip(m.site.inputs, m.cuts_in) if cut is None and t in reads)
     return _Price(
         growing=max(_working(view, order, sliced) for order in (members, _soonest_first(view, members))),
