@@ -491,7 +491,7 @@ def test_a_product_in_bfloat16_is_predicted_with_its_wider_copies():
         x, kernel = (tf.Variable(tf.ones(shape, tf.bfloat16)) for shape in ([8192, 4], [4, 256]))
         loss = tf.reduce_sum(tf.cast((x @ kernel)[:, 0], tf.float32))
         gradients = tf.gradients(loss, kernel)
-        assert peak(gradients) <= 1.05 * analyze(loss, gradients, device="cpu").peak_before
+        assert peak(gradients) <= 1.05 * analyze(loss, gradients, memory="100%", device="cpu").peak_before
 
 
 def test_the_workspaces_in_a_loops_body_may_overlap(monkeypatch):
@@ -504,6 +504,6 @@ def test_the_workspaces_in_a_loops_body_may_overlap(monkeypatch):
                 1
             ]
             loss = mean_square(last)
-            return analyze(loss, tf.gradients(loss, kernel)).peak_before
+            return analyze(loss, tf.gradients(loss, kernel), memory="100%").peak_before
 
     assert predicted(2) - predicted(1) > 20 * MIB  # The gradients of the images and of the filter each take one.
