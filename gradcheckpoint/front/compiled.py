@@ -66,7 +66,7 @@ def judge(
         verdict = _for_goal(twins, memory) if memory.goal else _for_budget(twins, memory, outlook)
     except _NoAnswerError as error:
         warning = f"XLA's compiler was not asked about the plan, as {error}. So it may need more than the report says"
-        return Verdict(memory, [*outlook.warnings, warning], notes)
+        return Verdict(replace(memory, is_unchecked=True), [*outlook.warnings, warning], notes)
     return replace(verdict, warnings=[*outlook.warnings, *verdict.warnings], notes=notes)
 
 

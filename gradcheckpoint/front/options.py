@@ -39,6 +39,7 @@ class Memory:
     nbytes: int | None = None
     share: float | None = None
     is_total: bool = False  # whether the budget includes what is on the device before the step
+    is_unchecked: bool = False  # whether XLA will compile the plan, but its compiler could not be asked about it
 
 
 @dataclass(frozen=True)

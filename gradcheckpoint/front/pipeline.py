@@ -39,7 +39,7 @@ from gradcheckpoint.plan.loops.planner import LoopPlan, LoopPlanner
 from gradcheckpoint.plan.loops.restack import Effort
 from gradcheckpoint.plan.moves.move import Problem
 from gradcheckpoint.plan.order import as_it_is
-from gradcheckpoint.plan.rehearsal import Rehearsals
+from gradcheckpoint.plan.rehearsal import Rehearsals, room_under_xla
 from gradcheckpoint.plan.steps import Plan, spell_out
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 from gradcheckpoint.progress import progress
@@ -191,7 +191,8 @@ class _Planner:
         # A step that is one of several stages leaves later readers of its tensors, which it does not see.
         may_split = request.options.chunk and request.whole_peak is None
         is_nested = memory is not None and memory.goal == "min"
-        problem = Problem(notable, find, is_nested, tick, rehearsals.room, is_total, may_split)
+        room = room_under_xla if memory is not None and memory.is_unchecked else rehearsals.room
+        problem = Problem(notable, find, is_nested, tick, room, is_total, may_split)
         return _Planner(request, view, around, dict.fromkeys(unpaired), before, problem, budget, rehearsals)
 
     @property
@@ -306,7 +307,9 @@ class _Planner:
         # The plain peak leaves out the allocator's rounding. So does that of a plan which need not be below it.
         is_rounded = after in self.rehearsals and self._limit is not None and self._limit < before.peak
         peak = self.problem.room(after).rounded if is_rounded else after.peak
-        warnings = self.warnings + warnings + too_little_room(self.budget, peak, room)
+        warnings = (
+            self.warnings + warnings + too_little_room(self.budget, peak, peak if view.machine.compiles else room)
+        )
         notes = [*warnings, *(self.budget.notes() if self.budget else ())]
         report = build_report(
             view, before, after, self.problem.scoped(view).checkpoints, options.memory is not None, notes
