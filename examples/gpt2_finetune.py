@@ -11,7 +11,9 @@ import argparse
 from pydoc_data.topics import topics
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from keras_finetune import keras, keras_hub, train
+from tokenizers import Tokenizer
 
 from gradcheckpoint.hosts.keras import enable
 
@@ -21,27 +23,27 @@ def batches(tokens, count, size, length):
         yield {"token_ids": rows[:, :-1], "padding_mask": np.ones_like(rows[:, 1:])}, rows[:, 1:]
 
 
-def build(preset):
+def build(name):
     keras.utils.set_random_seed(0)
-    model = keras_hub.models.GPT2CausalLM(keras_hub.models.GPT2Backbone.from_preset(preset))
+    model = keras_hub.models.GPT2CausalLM(keras_hub.models.GPT2Backbone.from_preset(f"hf://{name}"))
     model.compile(keras.optimizers.SGD(0.001), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--preset", default="hf://openai-community/gpt2", help="a GPT-2 preset of KerasHub")
+    parser.add_argument("--model", default="openai-community/gpt2", help="a GPT-2 on the Hugging Face hub")
     parser.add_argument("--steps", type=int, default=3, choices=range(2, 31), metavar="N")
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=1024)
     options = parser.parse_args(arguments)
 
-    tokenizer = keras_hub.models.GPT2Tokenizer.from_preset(options.preset)
-    tokens = np.array(tokenizer(" ".join(" ".join(topics.values()).split())), np.int32)
+    tokenizer = Tokenizer.from_file(hf_hub_download(options.model, "tokenizer.json"))
+    tokens = np.array(tokenizer.encode(" ".join(" ".join(topics.values()).split())).ids, np.int32)
     steps = list(batches(tokens, options.steps, options.batch, options.length))
-    plain = train(build(options.preset), steps)
+    plain = train(build(options.model), steps)
 
-    model = build(options.preset)
+    model = build(options.model)
     reports = enable(model, memory="auto")  # This is the only line that differs.
     enabled = train(model, steps)
 

@@ -48,7 +48,7 @@ def train(model, steps):
 
     def step():
         model.reset_metrics()
-        losses.append(float(model.train_on_batch(*next(remaining))))
+        losses.append(float(model.train_on_batch(*next(remaining), return_dict=True)["loss"]))
 
     return losses, measure.peak_bytes(step, repeats=len(steps) - 1)
 
