@@ -39,7 +39,10 @@ def test_random_graphs_keep_the_promises():
 def test_random_graphs_keep_the_promises_in_pieces():
     # The gradient of this loop has a result that no loop variable gives, as its gradients are gated.
     gated = Recipe((("stateless", 1), ("sequence", 0, (("dense", 0),))), "reference", "minimize")
-    tallies = [fuzz_graphs.examine_splits(recipe, one_mode=True) for recipe in (gated, *fuzz_graphs.draw(6, 0)[:6])]
+    # TensorFlow finds the gradient of this Defun only if the function around it is inlined.
+    inlined = Recipe((("defun", 5),), "functional", "function")
+    recipes = (gated, inlined, *fuzz_graphs.draw(6, 0)[:5])
+    tallies = [fuzz_graphs.examine_splits(recipe, one_mode=True) for recipe in recipes]
     assert not any(tally["failed"] for tally in tallies)
     assert sum(tally["split"] for tally in tallies) >= 4
 

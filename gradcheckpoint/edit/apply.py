@@ -31,7 +31,7 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
     verify_plan(plan)
     view, read, compiles = plan.view, plan.view.graph, plan.view.machine.compiles
     sweeps = [step.node.detail.sweep for step in plan.steps if step.node.type == "Pieces"]
-    in_pieces = [member.node for sweep in sweeps for member in sweep.members]
+    in_pieces, version = [member.node for sweep in sweeps for member in sweep.members], graph.version
     with private.bare(graph), Journal() as journal:
         pin_originals({view: [step.node for step in plan.steps if step.is_copy and not compiles]}, journal)
         pin_originals({view: [node for node in in_pieces if not compiles]}, journal)
@@ -47,6 +47,9 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
         then(lambda node: copier.original(node).op)
         editor.copier.join_branches()
         verify_graph([*(editor.made[step].op for step in plan.steps), *plan.outside_guards], read)
+        if read.closed and sweeps:  # Grappler inlines no function that has a stateful op which need not run.
+            added = (op for op in graph.get_operations() if private.serial(op) > version)
+            graph.control_outputs += [op for op in added if op.type == "Empty"]
         if read.closed and read.inlined:
             private.drop_ops(graph, {op: copier.original(end).op for op, (_, end) in read.inlined.items()})
     copied = [t.real for step in plan.steps if step.is_copy and step.node.placed for t in step.node.outputs]
