@@ -507,3 +507,15 @@ def test_the_workspaces_in_a_loops_body_may_overlap(monkeypatch):
             return analyze(loss, tf.gradients(loss, kernel), memory="100%").peak_before
 
     assert predicted(2) - predicted(1) > 20 * MIB  # The gradients of the images and of the filter each take one.
+
+
+@pytest.mark.allocator
+@pytest.mark.parametrize("mib", [32, 39])
+def test_a_budget_holds_where_grappler_would_regroup_a_quotient(mib):
+    with PLANNED.graph():
+        h, kernel = tf.Variable(tf.ones([1024, 8])), PLANNED.variable(8, 8)
+        for _ in range(4):
+            h = tf.nn.softmax(tf.matmul(h @ kernel, h, transpose_b=True) / 3.0) @ h
+        gradients = tf.gradients(loss := mean_square(h), kernel)
+        rewrite(loss, gradients, memory=mib * MIB)  # Plain, the step takes 40 MiB.
+        assert peak(gradients) <= mib * MIB

@@ -13,6 +13,7 @@ from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node, Tensor
 
 _FAMILIES = {"Mul": "*", "RealDiv": "*", "Div": "*", "Add": "+", "AddV2": "+", "Sub": "+"}
+_CONSTANT_FROM = {"Mul": 0, "RealDiv": 1}  # the first slot that may hold the constant. A divisor becomes a factor.
 
 
 def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
@@ -23,9 +24,10 @@ def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
             readers.setdefault(buffer, []).append(node)
     for buffer, (outer, *others) in readers.items():
         inner = buffer.node
-        if others or inner.type != "Mul" or outer.type != "Mul" or inner in view.forward or not buffer.static:
+        if others or inner.type != "Mul" or inner in view.forward or not buffer.static:
             continue
-        factors = [tensor for tensor in view.inputs[outer] if view.uses[tensor.node].constant]
+        operands = view.inputs[outer][_CONSTANT_FROM[outer.type] :] if outer.type in _CONSTANT_FROM else ()
+        factors = [tensor for tensor in operands if view.uses[tensor.node].constant]
         stashed = view.inputs[inner][1]
         if factors and stashed.node in view.forward and view.behind[stashed] and stashed.nbytes == buffer.nbytes:
             yield inner, outer, factors[0]

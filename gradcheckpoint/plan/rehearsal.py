@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from gradcheckpoint.analysis.regrouping import regrouped_products
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node
 from gradcheckpoint.ir.loops import Held, unwrapped
@@ -80,7 +81,9 @@ class Rehearsals:
         if as_it_is not in self._rooms_without_gates:
             written = Timeline(Schedule.of(replace(view, sizes=as_it_is.view.sizes), view.nodes))
             self._rooms_without_gates[as_it_is] = room_needed(spell_out(written), self._borrowing).needed
-        return max(self._rooms_without_gates[as_it_is], as_it_is.peak)
+        # The plays do not regroup products. Nor does the timeline show that another thread may still read a factor.
+        regrouped = max((inner.outputs[0].nbytes for inner, _, _ in regrouped_products(view)), default=0)
+        return max(self._rooms_without_gates[as_it_is], as_it_is.peak + regrouped)
 
     def _matters(self, timeline: Timeline) -> bool:
         if self._budget is None or timeline.view.machine.compiles:  # XLA places its buffers when it compiles

@@ -95,7 +95,7 @@ _ZOO = {"model": "{model}", "batch": "{size}", "variant": "{variant}", "plain, M
 _ZOO |= {"enabled, MiB": "{peak_bytes:.0f}", "of plain": "{peak_share:.2f}"}
 _ZOO |= {"difference": "{difference:.0e}", "one ulp": "{one_ulp:.0e}"}
 _SECONDS = {"`tf.gradients`": "{gradients_seconds:.1f} s", "`rewrite`": "{rewrite_seconds:.1f} s"}
-_PREDICTED = {"plain, predicted, MiB": "{predicted_plain_bytes:.0f}", "predicted, MiB": "{predicted_bytes:.0f}"}
+_PREDICTED = {"predicted, MiB": "{predicted_bytes:.0f}"}
 _PREDICTIONS = {"predicted, MiB": "{predicted_bytes:.1f}", "extra compute": "{extra_compute:.3f}", "checksum": "{plan}"}
 # Each table by its name in docs/benchmarks.md, with the suite whose rows it shows.
 TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
