@@ -15,6 +15,7 @@ from wide_steps import WIDTH
 import gradcheckpoint
 from gradcheckpoint import Report
 from gradcheckpoint.hosts.keras import enable
+from gradcheckpoint.tf import private_kernels
 from tests.allocator import peak_of
 
 CLASSES = 2048
@@ -61,7 +62,9 @@ def ops_that_run(opened, fetches, feed):
 
 
 @pytest.mark.parametrize("step", wide_steps.STEPS, ids=lambda step: step.__name__)
-def test_a_step_gives_the_plain_gradients_at_every_size(step):
+def test_a_step_gives_the_plain_gradients_at_every_size(step, monkeypatch):
+    # Without oneDNN, the workspaces of convolutions dwarf tensors of this size, and no split would pay.
+    monkeypatch.setattr(private_kernels, "has_onednn", lambda: True)
     empty = [(0, 9)] * (step in (wide_steps.smoothed_capped_tied_head, wide_steps.masked_attention))
     results = []
     for memory in (None, "auto"):
