@@ -7,7 +7,7 @@ import pytest
 
 from gradcheckpoint.edit import copier
 from gradcheckpoint.functional import copies
-from tools import function_recipes, fuzz_graphs, promises, random_graphs
+from tools import forced_splits, function_recipes, fuzz_graphs, promises, random_graphs
 from tools.promises import check_mode, twin_of
 from tools.random_graphs import Recipe
 
@@ -36,15 +36,21 @@ def test_random_graphs_keep_the_promises():
     assert sum(recomputes) >= 20
 
 
-def test_random_graphs_keep_the_promises_in_pieces():
-    # The gradient of this loop has a result that no loop variable gives, as its gradients are gated.
-    gated = Recipe((("stateless", 1), ("sequence", 0, (("dense", 0),))), "reference", "minimize")
-    # TensorFlow finds the gradient of this Defun only if the function around it is inlined.
-    inlined = Recipe((("defun", 5),), "functional", "function")
-    recipes = (gated, inlined, *fuzz_graphs.draw(6, 0)[:5])
-    tallies = [fuzz_graphs.examine_splits(recipe, one_mode=True) for recipe in recipes]
-    assert not any(tally["failed"] for tally in tallies)
-    assert sum(tally["split"] for tally in tallies) >= 4
+IN_PIECES = {
+    "gated gradients give a loop a result that is no variable's": Recipe(
+        (("stateless", 1), ("sequence", 0, (("dense", 0),))), "reference", "minimize"
+    ),
+    "a Defun has a gradient only if its function is inlined": Recipe((("defun", 5),), "functional", "function"),
+    "a target reads a feed": Recipe((("add", 1), ("floor_mask", 4), ("relu", 4)), "functional", "rewrite"),
+    "the rows depend on each other": Recipe((("norm", 0), ("maximum", 1), ("gelu", 0)), unknown_rows=True),
+}
+
+
+@pytest.mark.parametrize("recipe", IN_PIECES.values(), ids=IN_PIECES)
+def test_a_graph_keeps_the_promises_in_pieces(recipe):
+    with forced_splits.forcing() as loops:
+        check_mode(recipe, "auto", twin_of(recipe))
+    assert loops
 
 
 def test_random_functions_keep_the_promises():
