@@ -102,6 +102,16 @@ CASES = {
         ),
         AUTO,
     ),
+    "pieces": (
+        {
+            **on_top(top=ATTENTION),
+            "extern_data": {"data": {"dim": 3}, "classes": {"dim": 4096, "sparse": True}},
+            "train": {**BASE["train"], "output_dim": 4096, "num_seqs": 2, "seq_len": 1024},
+            "batch_size": 1024,
+            "max_seq_length": 1024,
+        },
+        AUTO,
+    ),
     "several_losses": (on_top(signal={"class": "signal", "from": "h3"}, top=hidden("h3", **VIA_LAYER)), AUTO),
     "reuse_params": (on_top(top=hidden("h3", reuse_params="h3")), AUTO),
     "accumulation": ({"network": chain(), "accum_grad_multiple_step": 2, "model": "saved/model"}, AUTO),

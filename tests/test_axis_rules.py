@@ -15,7 +15,7 @@ from gradcheckpoint.plan.regions.grow import Growth
 from gradcheckpoint.plan.regions.price import Priced
 from gradcheckpoint.plan.regions.sweeps import Sweeper
 from gradcheckpoint.plan.regions.terrain import Terrain
-from gradcheckpoint.plan.regions.write import with_regions
+from gradcheckpoint.plan.regions.write import write_regions
 from gradcheckpoint.plan.steps import spell_out
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 from gradcheckpoint.read.machine import machine_for
@@ -102,6 +102,7 @@ CASES = [
     ("Tile", "a1c b", lambda x, like: tf.tile(x, [1, tf.size(like), 2])),
     ("MatrixBandPart", "abc", lambda x: tf.linalg.band_part(x, 1, 2)),
     ("MatrixBandPart", "abc", lambda x: tf.linalg.band_part(tf.reshape(x, [-1, tf.shape(x)[2]]), -1, 0)),
+    ("MatrixBandPart", "abc", lambda x: tf.linalg.band_part(x, tf.shape(x)[0] % 2 - 1, tf.shape(x)[1] // 2)),
     ("OneHot", "i:ab c", lambda ids, like: tf.one_hot(ids, tf.size(like), axis=1)),
     plain("SoftmaxCrossEntropyWithLogits", "ac oc"),
     plain("SparseSoftmaxCrossEntropyWithLogits", "ac i:a"),
@@ -230,7 +231,7 @@ def split_each_way(cases, is_static=False, most=None):
             if graph.by_op[copy.op] in growth.members:
                 regions[Priced(view, Sweeper(growth, is_joint=True).region())] = min(2, seed.shape[axis] - 1)
                 split.append(copy)
-    view = with_regions(view, regions, may_recompute=False)
+    view = write_regions(view, regions, may_recompute=False)
     assert not {copy.op for copy in split} & {node.op for node in view.nodes}
     apply_plan(v1.get_default_graph(), spell_out(Timeline(Schedule.of(view, view.nodes))), lambda op_of: None)
     return [(feeds, whole, [copy for copy in copies if copy in split]) for feeds, whole, copies in built]

@@ -34,6 +34,7 @@ def recomputed(run):
     [
         *("noise", "noise_auto", "kept_state", "rec_subnetwork", "relative_positions", "several_losses"),
         *("reuse_params", "accumulation", "preload", "frozen", "pretraining", "get_network", "setting", "marks"),
+        "pieces",
         *FRONTEND,
     ],
 )
@@ -48,6 +49,12 @@ def test_noisy_layers_peak_far_below_returnns_own_scopes_from_the_first_step(run
     pairs = list(zip(runs["ours"]["noise"]["peaks"], runs["plain"]["noise"]["peaks"]))
     assert len(pairs) == 4
     assert all(ours < 0.4 * plain for ours, plain in pairs)
+
+
+def test_attention_and_the_output_layer_run_in_pieces(runs):
+    ours, plain = runs["ours"]["pieces"], runs["plain"]["pieces"]
+    assert {region.name.partition("/")[0] for region in ours["reports"][0].regions} == {"top", "output"}
+    assert max(ours["peaks"]) < 0.4 * min(plain["peaks"])
 
 
 def test_auto_is_no_worse_than_the_scopes(runs):

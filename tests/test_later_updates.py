@@ -8,7 +8,7 @@ import tensorflow as tf
 from support import BOTH, Setting, assert_close, copies, feed, mean_square, session, v1
 
 import gradcheckpoint
-from gradcheckpoint.tf import walk
+from gradcheckpoint.tf import barriers, walk
 
 
 @pytest.mark.parametrize("trainable", BOTH)
@@ -52,3 +52,13 @@ def test_the_gradient_of_a_reference_variable_waits_for_copies_that_read_a_slice
         readers = set(piece.consumers()) & set(copies(graph))
         assert readers
         assert readers <= walk.ancestors([gradient.op]).keys()
+
+
+def test_a_constant_that_waits_for_a_branch_is_there_though_the_branch_is_not_taken():
+    with tf.Graph().as_default():
+        x = v1.placeholder(tf.float32, [])
+        in_branch = tf.sin(tf.raw_ops.Switch(data=x, pred=x > 0)[1])
+        with tf.control_dependencies([barriers.after_either_branch([in_branch.op])]):
+            folded_late = v1.placeholder_with_default(2.0, [])  # Grappler leaves this to the session's own folding.
+        with session() as opened:
+            assert opened.run(folded_late * x, {x: -1}) == -2

@@ -128,8 +128,20 @@ def test_a_split_tensor_can_be_fetched_but_not_fed():
             assert opened.run(logits, model.feed()).shape == (*model.sizes, CLASSES)
             with pytest.raises(ValueError, match="may not be fed"):
                 opened.run(model.loss, {**model.feed(), logits: np.zeros((*model.sizes, CLASSES))})
-        with pytest.raises(gradcheckpoint.GradientError, match="computes it in pieces"):
-            gradcheckpoint.gradients(model.loss, logits)
+        with pytest.raises(gradcheckpoint.GradientError, match="cannot stop a gradient at"):
+            tf.gradients(model.loss, model.weights, stop_gradients=[logits])
+
+
+@pytest.mark.parametrize("step", [wide_steps.masked_head_with_accuracy, wide_steps.grouped_attention_with_positions])
+def test_a_later_gradient_with_respect_to_a_split_tensor_is_right(step):
+    with built(step) as model:
+        floats = [t for op in model.loss.graph.get_operations() if op.inputs for t in op.outputs if t.dtype.is_floating]
+        plain = dict(zip(map(id, floats), tf.gradients(model.loss, floats)))
+        model.rewrite([model.loss, *tf.gradients(model.loss, model.weights)])
+        split = [t for t in floats if not t.graph.is_feedable(t) and plain[id(t)] is not None]
+        ours = [*tf.gradients(model.loss, split), *gradcheckpoint.gradients(model.loss, split[3], memory="auto", shapes=model.shapes)]
+        with session() as opened:
+            assert_close(*opened.run([ours, [plain[id(t)] for t in (*split, split[3])]], model.feed(2, 30)))
 
 
 def test_no_fetch_gains_a_feed():

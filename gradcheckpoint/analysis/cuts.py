@@ -11,11 +11,10 @@ from gradcheckpoint.ir.pieces import Cut, Dims, Member, Site
 from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops.axes import Axes, Call, Total
 from gradcheckpoint.ops.axis_rules import axes_of
-from gradcheckpoint.ops.facts import PURE, SWITCHES, Kind
+from gradcheckpoint.ops.facts import LONGEST_OPERAND, PURE, SWITCHES, Kind
 
 _REDUCTIONS = frozenset({"All", "Any", "EuclideanNorm", "Max", "Mean", "Min", "Prod", "Sum"})
 _SHAPED = {"Reshape": 1, "BroadcastTo": 1, "Fill": 0, "Zeros": 0}  # the slot of the input that gives the rank
-_LONGEST_OPERAND = 64
 
 
 class Cuts:
@@ -125,7 +124,7 @@ class Cuts:
         return (None,) * rank if known is None else known
 
     def _integers(self, tensor: Tensor) -> Any:
-        value = self._view.graph.value_of(tensor) if prod(tensor.shape) <= _LONGEST_OPERAND else None
+        value = self._view.graph.value_of(tensor) if prod(tensor.shape) <= LONGEST_OPERAND else None
         return None if value is None else value.ravel().tolist()
 
     def _is_fixed(self, tensor: Tensor) -> bool:
@@ -172,7 +171,7 @@ def _has_known_rank(tensor: Tensor) -> bool:
 def _is_arithmetic(tensor: Tensor) -> bool:
     node = tensor.node
     is_pure = node.kind in PURE and node.kind not in (Kind.SHAPE, Kind.NOISE) and node.type not in (*SWITCHES, "Merge")
-    return is_pure and not tensor.is_float and prod(tensor.shape) <= _LONGEST_OPERAND
+    return is_pure and not tensor.is_float and prod(tensor.shape) <= LONGEST_OPERAND
 
 
 def _adds(axes: Axes, result: Tensor) -> bool:

@@ -17,7 +17,7 @@ from gradcheckpoint.edit.verify import verify_graph, verify_plan
 from gradcheckpoint.ir.graph import Graph, Node
 from gradcheckpoint.ir.pieces import Sweep
 from gradcheckpoint.plan.steps import Plan, Step
-from gradcheckpoint.tf import pins, private, walk
+from gradcheckpoint.tf import barriers, pins, private, walk
 
 # The ops that a plan adds between a tensor and its readers, such as a gate or a partial sum.
 _PASS_ON = frozenset({"AddV2", "DeepCopy", "EnsureShape", "Identity", "PackBits"})
@@ -33,8 +33,8 @@ def apply_plan(graph: tf.Graph, plan: Plan, then: Callable[[Callable[[Node], tf.
     sweeps = [step.node.detail.sweep for step in plan.steps if step.node.type == "Pieces"]
     in_pieces, version = [member.node for sweep in sweeps for member in sweep.members], graph.version
     with private.bare(graph), Journal() as journal:
-        pin_originals({view: [step.node for step in plan.steps if step.is_copy and not compiles]}, journal)
-        pin_originals({view: [node for node in in_pieces if not compiles]}, journal)
+        if not compiles:
+            pin_originals({view: [*(step.node for step in plan.steps if step.is_copy), *in_pieces]}, journal)
         for norm in fused_norms(view):
             pins.preserve(norm.op, journal.set_attr)
         copier = Copier(graph, view, len(plan.steps) + read.size + len(view.nodes))
@@ -107,8 +107,7 @@ class _Editor:
         ops = [self.made[reader].op for reader in readers]
         if not any(reader.needs & self._conditions & ~needs for reader in readers):
             return ops
-        with tf.control_dependencies(ops):
-            return [tf.raw_ops.ControlTrigger(name=f"{ops[0].name}/guard")]
+        return [barriers.after_either_branch(ops, f"{ops[0].name}/guard")]
 
     def replace_inlined(self, read: Graph) -> None:
         """Leave each inlined op without readers, those that the targets do not need included, so it never runs."""

@@ -10,36 +10,22 @@ input of an op is gated. So elementwise ops are still fused.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import inf, prod
-from typing import TYPE_CHECKING
+from math import prod
 
 import tensorflow as tf
 
 from gradcheckpoint.analysis.buffers import notable_size
 from gradcheckpoint.analysis.view import View
+from gradcheckpoint.edit.copier import Made
 from gradcheckpoint.ir.graph import Node
 from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.plan.steps import Step
-
-if TYPE_CHECKING:
-    from gradcheckpoint.edit.copier import Made
+from gradcheckpoint.tf.barriers import never_true, unless
 
 _FEWEST_ELEMENTS = 64  # a smaller result may be a shape or a bound, which XLA must know when it compiles
 _REDUCTIONS = frozenset({"BiasAddGrad", "Max", "Mean", "Min", "Prod", "Sum", "UnsortedSegmentSum"})
 # The inputs that XLA takes at run time though they may be integers.
 _INTEGER_SLOTS = {"Cast": 0, "GatherV2": 1, "OneHot": 0, "ResourceGather": 1, "UnpackBits": 0}
-
-
-def never_true(value: tf.Tensor) -> tf.Tensor:
-    """Return a false scalar that XLA cannot know before the floats ``value`` are there."""
-    if value.shape.rank is None:
-        value = tf.reshape(value, [-1])
-    return tf.reduce_any(tf.math.real(value[(slice(1),) * value.shape.rank]) > inf)  # a slice, as it may be empty
-
-
-def unless(never: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """Return ``value`` bit for bit, once ``never`` is known. On TensorFlow 2.13, XLA's own barrier saves nothing."""
-    return tf.raw_ops.SelectV2(condition=never, t=tf.zeros([], value.dtype), e=value)
 
 
 class DataGates:

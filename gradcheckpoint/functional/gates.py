@@ -8,9 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.edit import data_gates
 from gradcheckpoint.edit.synthetic import fence
-from gradcheckpoint.tf import pins, private, private_backward, private_tape
+from gradcheckpoint.tf import barriers, pins, private, private_backward, private_tape
 
 
 class Gate:
@@ -81,10 +80,7 @@ def hold(ops: Iterable[tf.Operation], until: Sequence[tf.Operation]) -> None:
 def _arrival(values: Sequence[tf.Tensor], may_be_dead: bool) -> list[tf.Operation]:
     """Return ops that run once ``values`` are there, or are known to lie in a branch that is not taken."""
     arrived = signals([fenced(value) for value in values])
-    if not may_be_dead:
-        return arrived
-    with tf.control_dependencies(arrived):
-        return [tf.raw_ops.ControlTrigger()]
+    return [barriers.after_either_branch(arrived)] if may_be_dead else arrived
 
 
 def fenced(value: Any) -> Any:
@@ -124,12 +120,12 @@ def held_back(ops: Sequence[tf.Operation], source: tf.Tensor) -> tf.Tensor:
 def never(values: Sequence[Any]) -> tf.Tensor:
     """A false scalar that XLA cannot know before ``values``, which are tensors or sparse gradients, are there."""
     parts = [_dense_part(value) for value in values if value.dtype.is_floating or value.dtype.is_complex]
-    return functools.reduce(tf.logical_or, map(data_gates.never_true, parts), tf.constant(False))
+    return functools.reduce(tf.logical_or, map(barriers.never_true, parts), tf.constant(False))
 
 
 def unless(condition: tf.Tensor, value: Any) -> Any:
     """``value``, a tensor or a sparse gradient, once ``condition`` from ``never`` is known."""
-    return _with_dense_part(value, data_gates.unless(condition, _dense_part(value)))
+    return _with_dense_part(value, barriers.unless(condition, _dense_part(value)))
 
 
 def can_wait_for_data(value: Any) -> bool:

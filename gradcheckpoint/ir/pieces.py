@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional
 
 from gradcheckpoint.ir.graph import Node, Tensor
+from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops.axes import Axes, Label
 
 Dims = tuple[Optional[int], ...]  # None for a size that may differ from step to step
@@ -61,6 +62,19 @@ class Member:
 
     def places(self) -> list[Place]:
         return [*self.split_inputs(), *self.split_outputs()]
+
+
+class Touching(dict[Place, list[Member]]):
+    """For each place of some members, those that read or make it."""
+
+    def __init__(self, members: Iterable[Member]) -> None:
+        for member in members:
+            for place in member.places():
+                self.setdefault(place, []).append(member)
+
+    def reached_from(self, places: Iterable[Place]) -> Collection[Place]:
+        """Return the places that members connect with these. Each comes after one that it is connected with."""
+        return reach(places, lambda place: [other for member in self[place] for other in member.places()])
 
 
 @dataclass(frozen=True, eq=False)

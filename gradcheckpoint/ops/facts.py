@@ -127,6 +127,12 @@ SLICES = frozenset({"Slice", "Split", "SplitV", "StridedSlice", "Unpack"})
 # Not element by element, but the kernel overwrites its first input when it can.
 OVERWRITES = frozenset({"LogSoftmax", "Softmax"})
 
+# The size of a result depends on the values of the inputs.
+SIZED_BY_DATA = frozenset(
+    {"DynamicPartition", "ListDiff", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "Where"}
+)
+LONGEST_OPERAND = 64  # the most elements of a shape or a list of axes, whose values the planner follows
+
 # These can be given small inputs from which they make any result, as edit/pieces/stand_ins.py does for a target.
 STAND_INS = frozenset(
     """BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAddGrad Conv2DBackpropFilter Einsum MatMul

@@ -18,11 +18,10 @@ from gradcheckpoint.ir import traversal
 from gradcheckpoint.ir.build import fill
 from gradcheckpoint.ir.graph import ASSUMED_SIZE, Node, Tensor
 from gradcheckpoint.ir.loops import unwrapped
-from gradcheckpoint.ops.facts import PURE, SWITCHES, Kind
+from gradcheckpoint.ops.facts import LONGEST_OPERAND, PURE, SWITCHES, Kind
 from gradcheckpoint.read.arrays import Arrays
 from gradcheckpoint.tf import private, private_files, private_loops
 
-_LONGEST_VALUE = 64
 _MOST_UNKNOWN = 8
 _MOST_ANSWERS = 20_000
 _CUDNN = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
@@ -256,4 +255,4 @@ def _is_index(dtype: str, shape: Partial, if_unknown: bool = False) -> bool:
         return False
     if shape is None or None in shape:
         return if_unknown and len(shape or ()) <= 1
-    return prod(shape) <= _LONGEST_VALUE  # type: ignore[arg-type]
+    return prod(shape) <= LONGEST_OPERAND  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from gradcheckpoint.ir.graph import Tensor
@@ -55,10 +56,8 @@ def _region(loops: list[Pieces]) -> Region:
 
 
 def _repeated(plan: Timeline, loops: list[Pieces]) -> list[Entry]:
-    nodes = [member.node for loop in loops for member in loop.sweep.members]
-    tensors = (
-        tensor for node in dict.fromkeys(nodes) if nodes.count(node) > 1 for tensor in plan.view.uses[node].makes
-    )
+    runs = Counter(member.node for loop in loops for member in loop.sweep.members)
+    tensors = (tensor for node, count in runs.items() if count > 1 for tensor in plan.view.uses[node].makes)
     return [Entry(tensor.name, tensor.shape, tensor.nbytes, "computed again, piece by piece") for tensor in tensors]
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gradcheckpoint.errors import ConfigError, GradientError
 from gradcheckpoint.ops.facts import CALLS, Kind, kind_of
-from gradcheckpoint.tf import marks, private, walk
+from gradcheckpoint.tf import marks, private, replaced, walk
 
 _WRONG_COUNT = re.compile(r'Num gradients (\d+) generated for op name: "([^"]+)".* do not match num inputs (\d+)', re.S)
 _NO_GRADIENT = re.compile(r"No gradient defined for operation ?'([^']+)'")
@@ -116,7 +116,8 @@ def refuse_recomputed(losses: list[tf.Tensor], sources: list[tf.Tensor]) -> None
     graph = roots[0].graph if roots else None
     bypassed = {x.op.name: x for x in sources if getattr(x, "graph", 0) is graph and not x.graph.is_feedable(x)}
     for op in walk.ancestors(roots) if bypassed else ():
-        for name in bypassed.keys() & (marks.read(op, marks.SPLITS) or "").split():
+        in_pieces = None if replaced.is_noted(op) else marks.read(op, marks.SPLITS)
+        for name in bypassed.keys() & (in_pieces or "").split():
             raise GradientError(
                 f"cannot take a gradient with respect to {marks.describe(bypassed[name].op)}: an earlier rewrite or "
                 "gradient computes it in pieces. List it in keep= there, or pass chunk=False"

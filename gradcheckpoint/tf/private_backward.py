@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,11 @@ from gradcheckpoint.tf import patches, private
 # - stops: the tensors that tf.gradients is to treat as constants.
 GradientWrapper = Callable[..., Any]
 _STAND_IN = "_gradcheckpoint_stand_in"
+_for_good = contextlib.ExitStack()
+
+
+def _stops(more: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    return more[5] if len(more) > 5 else keywords.get("stop_gradients")
 
 
 @contextlib.contextmanager
@@ -28,13 +34,27 @@ def wrapping_gradients(wrapper: GradientWrapper) -> Iterator[None]:
         return wrapper(lambda: proceed(tape, ys, xs, *more, **keywords), ys, xs, by_tape=True, of_body=False, stops=())
 
     def of_graph(proceed: Any, ys: Any, xs: Any, *more: Any, **keywords: Any) -> Any:
-        stops = more[5] if len(more) > 5 else keywords.get("stop_gradients")
-        facts = {"by_tape": False, "of_body": keywords.get("src_graph") is not None, "stops": stops}
+        facts = {"by_tape": False, "of_body": keywords.get("src_graph") is not None, "stops": _stops(more, keywords)}
         return wrapper(lambda: proceed(ys, xs, *more, **keywords), ys, xs, **facts)
 
     with patches.everywhere(imperative_grad, "imperative_grad", of_tape):
         with patches.everywhere(gradients_util, "_GradientsHelper", of_graph):
             yield
+
+
+@functools.cache
+def wrap_gradients_for_good(wrapper: Callable[..., Any]) -> None:
+    """Send each later ``tf.gradients`` through ``wrapper``.
+
+    It is given a function that takes the gradients for a list of sources, and then the targets, the sources, and the
+    tensors at which the gradients stop.
+    """
+
+    def of_graph(proceed: Any, ys: Any, xs: Any, *more: Any, **keywords: Any) -> Any:
+        xs, stops = (list(gradients_util._AsList(each)) for each in (xs, _stops(more, keywords)))
+        return wrapper(lambda sources: proceed(ys, sources, *more, **keywords), ys, xs, stops)
+
+    _for_good.enter_context(patches.everywhere(gradients_util, "_GradientsHelper", of_graph))
 
 
 def mark_stand_in(op: tf.Operation) -> None:

@@ -104,6 +104,7 @@ TABLES: dict[str, tuple[str, Callable[[Sequence[Row]], str]]] = {
     **{suite: (suite, partial(_by_mode, _mib_and_share)) for suite in ("functions", "keras", "loops", "scan")},
     "pieces": ("pieces", partial(_by_mode, _mib_and_share)),
     "lengths": ("lengths", partial(_by_row, {"model": "{model}", **_PREDICTED, "measured, MiB": "{peak_bytes:.0f}"})),
+    "longest": ("longest", partial(_by_row, {"step": "{mode}", "tokens": "{length:,}"})),
     "depth": ("depth", partial(_by_mode, lambda row: f"{row['peak_bytes'] / MIB:.1f} MiB" * (row["mode"] != "plain"))),
     "build": ("build", partial(_by_row, _PLANS | _SECONDS)),
     "plans": ("plans", partial(_by_row, _PLANS | _PREDICTIONS | _SECONDS)),

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tools.benchmarks.models import Forward, Model, Variables
@@ -68,7 +69,11 @@ def vocabulary(mapper: Mapper, scale: int, make: Variables) -> Forward:
 
 def attention(mapper: Mapper, scale: int, make: Variables, length: int = 2048) -> Forward:
     """3 attention layers over one sequence of 2,048, with width 128 and 4 heads."""
-    x, layers = make.data(length // scale, 128), [[make.kernel(128, 128) for _ in range(4)] for _ in range(3)]
+    return attention_over(make.data(length // scale, 128), mapper, make)
+
+
+def attention_over(x: tf.Tensor, mapper: Mapper, make: Variables) -> Forward:
+    layers = [[make.kernel(128, 128) for _ in range(4)] for _ in range(3)]
 
     def attend(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         scores = tf.matmul(tf.transpose(queries, [1, 0, 2]), keys, transpose_b=True) / math.sqrt(32)
@@ -121,6 +126,39 @@ def point_cloud(mapper: Mapper, scale: int, make: Variables) -> Forward:
     return forward
 
 
+def decoder(depth: int, make: Variables) -> Forward:
+    """A causal language model of width 128 over 16,000 tokens, in which every layer and the loss get loops."""
+    table = make.kernel(16000, 128)
+    shapes = [(128, 128)] * 4 + [(128, 512), (512, 128)]
+    layers = [[(make.kernel(*shape), make.kernel(1, shape[1])) for shape in shapes] for _ in range(depth)]
+
+    def normed(h: tf.Tensor) -> tf.Tensor:
+        mean, variance = tf.nn.moments(h, -1, keepdims=True)
+        return (h - mean) * tf.math.rsqrt(variance + 1e-5)
+
+    def dense(h: tf.Tensor, weights: Sequence[tf.Variable]) -> tf.Tensor:
+        return tf.einsum("btd,de->bte", h, weights[0]) + weights[1]
+
+    def forward(block: Callable, ids: tf.Tensor) -> tf.Tensor:
+        h, length = tf.gather(table, ids), ids.shape[1]
+        mask = (tf.linalg.band_part(tf.ones([length, length]), -1, 0) - 1) * 1e4
+        for weights in layers:
+            x = normed(h)
+            queries, keys, values = (tf.reshape(dense(x, each), [-1, length, 4, 32]) for each in weights[:3])
+            scores = tf.nn.softmax(tf.einsum("bqhe,bkhe->bhqk", queries, keys) * 32**-0.5 + mask)
+            h += dense(tf.reshape(tf.einsum("bhqk,bkhe->bqhe", scores, values), [-1, length, 128]), weights[3])
+            h += dense(tf.nn.gelu(dense(normed(h), weights[4])), weights[5])
+        logits = tf.einsum("btd,vd->btv", normed(h), table)
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(ids, logits))
+
+    return forward
+
+
+def _decoder_model(knows_batch: bool, small: bool) -> Model:
+    feeds = {"ids": np.arange(2048, dtype=np.int32).reshape(2, -1)}
+    return Model(functools.partial(decoder, 1 if small else 12), feeds, knows_batch=knows_batch, modes=["auto"])
+
+
 def _with_peer(build: Callable[..., Forward], small: bool) -> dict[str, Model]:
     mappers = {"plain": at_once, "by hand": by_hand}
     return {name: Model(functools.partial(build, mapper, 4 if small else 1)) for name, mapper in mappers.items()}
@@ -129,6 +167,10 @@ def _with_peer(build: Callable[..., Forward], small: bool) -> dict[str, Model]:
 MODELS = {
     build.__name__.replace("_", "-"): functools.partial(_with_peer, build)
     for build in (vocabulary, attention, joint, contrastive, point_cloud)
+}
+DECODERS = {
+    "decoder": functools.partial(_decoder_model, True),
+    "decoder-any-batch": functools.partial(_decoder_model, False),
 }
 LENGTHS = {
     f"attention-{length}": lambda small, length=length: Model(functools.partial(attention, at_once, 1, length=length))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from gradcheckpoint.edit.pieces.sizes import Host, is_int, maximum, scalar, vector
+from gradcheckpoint.edit.pieces.arithmetic import Host, is_int, maximum, scalar, vector
 from gradcheckpoint.ops.axes import Dim
 from gradcheckpoint.tf import pins
 

@@ -7,14 +7,14 @@ each op then does just what it did in the plain graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from gradcheckpoint.edit.pieces.sizes import Shapes, is_int, minimum, product, quotient, scalar
-from gradcheckpoint.ir.pieces import Member, Pieces, Place
-from gradcheckpoint.ir.traversal import reach
+from gradcheckpoint.edit.pieces.arithmetic import either, is_int, minimum, minus, product, quotient, times, vector
+from gradcheckpoint.edit.pieces.sizes import Shapes
+from gradcheckpoint.ir.pieces import Member, Pieces, Place, Touching
 from gradcheckpoint.ops.axes import Dim
 from gradcheckpoint.ops.facts import Kind
 
@@ -27,27 +27,23 @@ class Blocks(NamedTuple):
 
 
 class Layout:
-    """The sizes that one loop needs. All are made ahead of the loop."""
+    """The sizes that one loop needs. All are made ahead of the loop, within a ``Host``, so that equal ones are one."""
 
     def __init__(self, pieces: Pieces, inputs: Sequence[tf.Tensor]) -> None:
         sweep = pieces.sweep
         known = {tensor: dims for member in sweep.members for tensor, dims in member.site.dims.items()}
         self.shapes = Shapes(known, pieces.shapes, inputs)
         self._equal: dict[tuple[int, int], tuple[Dim, Dim]] = {}
-        self._made: dict[tuple[object, ...], Dim] = {}
         rows, self._outer = self.size(sweep.anchors[0]), dict.fromkeys(sweep.anchors, 1)
         for anchor in sweep.anchors:
             self._require(self.size(anchor), rows)
-        touching: dict[Place, list[Member]] = {}
-        for member in sweep.members:
-            for place in member.places():
-                touching.setdefault(place, []).append(member)
-        for place in reach(sweep.anchors, lambda place: [p for m in touching[place] for p in m.places()]):
+        touching = Touching(sweep.members)
+        for place in touching.reached_from(sweep.anchors):
             for member in touching[place]:
                 self._follow(member, place, rows)
         self._holds = self._check()
         self.rows = self._either(rows, 1)
-        self._units = {place: self._once(quotient, self.size(place), self.rows) for place in touching}
+        self._units = {place: quotient(self.size(place), self.rows) for place in touching}
         ends = {*sweep.results, *sweep.reads}
         self.blocks = {p: self._blocks(p) for p in touching if p[0] in ends or p[0].node.kind is Kind.NOISE}
         self._inner = {
@@ -68,17 +64,8 @@ class Layout:
         """Return how many neighbouring positions on the axis at ``place`` belong to one row."""
         return self._inner[place]
 
-    def _once(self, function: Callable[..., Dim], *dims: Dim) -> Dim:
-        key = (function, *(dim if is_int(dim) else dim.name for dim in dims))
-        if key not in self._made:
-            self._made[key] = function(*dims)
-        return self._made[key]
-
-    def _product(self, *dims: Dim) -> Dim:
-        return self._once(_product, *dims)
-
     def _before(self, place: Place, outer: Dim = 1) -> Dim:
-        return self._product(*self.shapes[place[0]][: place[1].axis], outer)
+        return product([*self.shapes[place[0]][: place[1].axis], outer])
 
     def _follow(self, member: Member, known: Place, rows: Dim) -> None:
         """Carry what is known at one place of ``member`` to its others, and note what must hold for that."""
@@ -88,9 +75,9 @@ class Layout:
                 blocks = self._before(known, outer)
                 if place not in self._outer:
                     before = self._before(place)
-                    self._outer[place] = 1 if before is blocks else self._once(quotient, blocks, before)
+                    self._outer[place] = 1 if before is blocks else quotient(blocks, before)
                 self._require(self._before(place, self._outer[place]), blocks)
-                self._require(self._once(_rest, self.size(place), self._product(self._outer[place], rows)), 0)
+                self._require(_rest(self.size(place), product([self._outer[place], rows])), 0)
             else:
                 self._require(self._outer.setdefault(place, outer), outer)
                 self._require(self.size(place), self.size(known))
@@ -109,24 +96,20 @@ class Layout:
         varying = {id(dim): dim for dims in self.shapes.values() for dim in dims if not is_int(dim)}
         if not varying and not self._equal:
             return None
-        pairs = [*self._equal.values(), (tf.sign(tf.reduce_min([scalar(1), *varying.values()])), 1)]
-        ones, others = (tf.stack([scalar(pair[side]) for pair in pairs]) for side in (0, 1))
+        pairs = [*self._equal.values(), (tf.reduce_min(vector([1, *varying.values()])), 1)]
+        ones, others = (vector([pair[side] for pair in pairs]) for side in (0, 1))
         return tf.reduce_all(tf.equal(ones, others))
 
     def _either(self, planned: Dim, otherwise: Dim) -> Dim:
-        return planned if self._holds is None else tf.where(self._holds, scalar(planned), scalar(otherwise))
+        return planned if self._holds is None else either(self._holds, planned, otherwise)
 
     def _blocks(self, place: Place) -> Blocks:
-        count = self._product(*self.shapes[place[0]])
+        count = product(self.shapes[place[0]])
         before = self._before(place, self._outer[place])
         if self._holds is not None:
-            before = self._once(self._either, before, self._once(minimum, count, 1))
-        return Blocks(before, self._once(quotient, count, self._product(before, self.rows)))
-
-
-def _product(*dims: Dim) -> Dim:
-    return product(dims)
+            before = self._either(before, minimum(count, 1))
+        return Blocks(before, quotient(count, product([before, self.rows])))
 
 
 def _rest(whole: Dim, part: Dim) -> Dim:
-    return 0 if whole is part else whole - quotient(whole, part) * part
+    return 0 if whole is part else minus(whole, times(quotient(whole, part), part))

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.edit.data_gates import never_true
+from gradcheckpoint.edit.pieces.arithmetic import (
+    Host,
+    is_int,
+    minimum,
+    minus,
+    plus,
+    product,
+    quotient_up,
+    scalar,
+    times,
+    vector,
+)
 from gradcheckpoint.edit.pieces.layout import Layout
 from gradcheckpoint.edit.pieces.piece import Piece, Synthesize, Whole
-from gradcheckpoint.edit.pieces.sizes import is_int, minimum, product, scalar, vector
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Pieces
 from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops.axes import Dim, Total
-from gradcheckpoint.tf import clone, marks, private, private_loops
-from gradcheckpoint.tf.host import on_host
+from gradcheckpoint.tf import clone, marks, private, private_loops, replaced
+from gradcheckpoint.tf.barriers import never_true
 from gradcheckpoint.tf.link import link
 
 # The types for which every device has kernels that write in place. A bfloat16 is stored as the float16 with its bits.
@@ -39,7 +47,8 @@ class _Loop:
         self._pieces: Pieces = node.detail
         self._sweep, self._synthesize = self._pieces.sweep, synthesize
         self._members = {member.node: member for member in self._sweep.members}
-        self._host = contextlib.nullcontext if self._pieces.is_compiled else partial(on_host, node.near)
+        self._near = None if self._pieces.is_compiled else node.near
+        self._host = Host(self._near)
         with self._host():
             self._layout = Layout(self._pieces, inputs)
         self._reads = [tf.identity(tensor) for tensor in inputs[: len(self._sweep.reads)]]
@@ -60,6 +69,8 @@ class _Loop:
         names = " ".join(node.name for node in self._members)
         for result in results:
             private.set_attr(result.op, marks.SPLITS, clone.mark(names))
+        members = {id(tensor.real): tensor for node in self._members if node.placed for tensor in node.outputs}
+        replaced.note(results, members, lambda upstream, x: self._through(upstream, [members[id(x)]], is_read=False)[0])
         return results
 
     def _runs(self) -> list[tuple[Dim, Dim, Dim]]:
@@ -68,10 +79,10 @@ class _Loop:
         A smaller step than planned gets fewer pieces, and a larger one gets larger pieces.
         """
         rows, pieces = self._layout.rows, self._pieces
-        trips = minimum(-(-rows // pieces.rows), pieces.count)
+        trips = minimum(quotient_up(rows, pieces.rows), pieces.count)
         if not pieces.is_compiled:
-            most = -(-rows // trips)
-            return [(0, most, -(-rows // most))]
+            most = quotient_up(rows, trips)
+            return [(0, most, quotient_up(rows, most))]
         # XLA needs one size for all pieces of a loop, so those that have one row more get a loop of their own.
         least, more = rows // trips, rows % trips
         runs = [(0, least + minimum(more, 1), more), ((least + 1) * more, least, trips - more)]
@@ -106,8 +117,8 @@ class _Loop:
 
         def body(trip: tf.Tensor, *totals: tf.Tensor) -> list[tf.Tensor]:
             with self._host():
-                start, following = trip * rows + first, trip + 1
-                count = rows if is_even else minimum(rows, layout.rows - start)
+                start, following = plus(times(trip, rows), first), plus(trip, 1)
+                count = rows if is_even else minimum(rows, minus(layout.rows, start))
             piece = Piece(
                 Whole(layout, dict(zip(sweep.reads, self._reads)), self._synthesize, self._host), start, count
             )
@@ -147,6 +158,9 @@ class _Loop:
         return result
 
     def _gradients(self, upstream: list[Any], watched: list[bool] | None) -> Sequence[Any]:
+        return self._through(upstream, self._sweep.reads, is_read=True)
+
+    def _through(self, upstream: Sequence[Any], sources: Sequence[Tensor], is_read: bool) -> Sequence[Any]:
         """A gradient that is taken after the rewrite goes through the members as they were, unsplit."""
         wanted = {tensor: gradient for tensor, gradient in zip(self._sweep.results, upstream) if gradient is not None}
         given = dict(zip(self._sweep.reads, map(tf.identity, self._reads)))
@@ -154,12 +168,11 @@ class _Loop:
             [t.node for t in wanted],
             lambda n: [t.node for t in self._members[n].site.inputs if t.node in self._members],
         )
-        whole = Whole(self._layout, given, self._synthesize, self._host)
+        if not wanted or not (is_read or sources[0].node in nodes):
+            return [None] * len(sources)
+        whole = Whole(self._layout, given, self._synthesize, Host(self._near))
         whole.run(member for member in self._sweep.members if member.node in nodes)
-        results, sources = [whole.made[tensor] for tensor in wanted], list(given.values())
+        results = [whole.made[tensor] for tensor in wanted]
         gradients = [tf.reshape(tf.convert_to_tensor(g), tf.shape(y)) for g, y in zip(wanted.values(), results)]
-        return (
-            private.plain_gradients(results, sources, gradients, stop_gradients=sources)
-            if wanted
-            else [None] * len(given)
-        )
+        xs = [(given if is_read else whole.made)[tensor] for tensor in sources]
+        return private.plain_gradients(results, xs, gradients, stop_gradients=list(given.values()))

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import tensorflow as tf
 
 from gradcheckpoint.edit.pieces import draws
+from gradcheckpoint.edit.pieces.arithmetic import (
+    Host,
+    is_int,
+    maximum,
+    minus,
+    numbers,
+    over,
+    plus,
+    product,
+    scalar,
+    times,
+    vector,
+)
 from gradcheckpoint.edit.pieces.layout import Layout
-from gradcheckpoint.edit.pieces.sizes import Host, is_int, maximum, product, scalar, vector
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Cut, Member, Place
 from gradcheckpoint.ops.axes import Dim
@@ -92,24 +105,25 @@ class Piece(Whole):
         super().__init__(whole._layout, whole._given, whole._synthesize, whole._host)
         self._start, self._count = start, count
         self._slices: dict[Place, tf.Tensor] = {}
-        self._sizes: dict[int, Dim] = {}
+        self._sizes: dict[Place, Dim] = {}
         self._cuts: dict[Tensor, Cut | None] = {}
 
     def as_lines(self, place: Place) -> tuple[tf.Tensor, tf.Tensor]:
         """See a tensor as one line for each row of each block. Return the numbers of this piece's lines, and those."""
         before, after = self._layout.blocks[place]
         with self._host():
-            firsts = tf.range(scalar(before)) * self._layout.rows + self._start
-            numbers = tf.reshape(tf.expand_dims(firsts, 1) + tf.range(scalar(self._count)), [-1])
-            numbers, shape = tf.cast(numbers, tf.int32), vector([product([before, self._count]), after])
-        return numbers, tf.reshape(self.made[place[0]], shape)
+            lines = numbers(self._start, self._count)
+            if not is_int(before, 1):
+                firsts = tf.expand_dims(times(numbers(0, before), self._layout.rows), scalar(1))
+                lines = tf.reshape(plus(firsts, lines), vector([-1]))
+            lines, shape = tf.cast(lines, tf.int32), vector([product([before, self._count]), after])
+        return lines, tf.reshape(self.made[place[0]], shape)
 
     def _size(self, place: Place) -> Dim:
-        unit = self._layout.unit(place)
-        if id(unit) not in self._sizes:
+        if place not in self._sizes:
             with self._host():
-                self._sizes[id(unit)] = product([unit, self._count])
-        return self._sizes[id(unit)]
+                self._sizes[place] = product([self._layout.unit(place), self._count])
+        return self._sizes[place]
 
     def _dims(self, tensor: Tensor, cut: Cut | None) -> Sequence[Dim]:
         dims = self._layout.shapes[tensor]
@@ -136,7 +150,7 @@ class Piece(Whole):
         if member.label in member.site.axes.indexed:
             return [self._indexed(member, inputs, place)]
         if node.type == "MatrixBandPart" and place[1].axis >= len(place[0].shape) - 2:
-            return [self._band(place, *inputs)]
+            return [self._band(member, place, *inputs)]
         if node.kind is Kind.NOISE:
             return [self._drawn(place, *inputs[:3])]
         if node.type == "Tile" and member.cuts_in[0] is None:
@@ -183,15 +197,27 @@ class Piece(Whole):
         result = self._op(node, inputs)[0]
         return only_here(result, len(node.outputs[0].shape)) if node.type.startswith("Gather") else result
 
-    def _band(self, place: Place, matrices: tf.Tensor, below: tf.Tensor, above: tf.Tensor) -> tf.Tensor:
+    def _band(self, member: Member, place: Place, matrices: tf.Tensor, *limits: tf.Tensor) -> tf.Tensor:
         """Keep a band of each matrix, by the places that its entries have in the whole."""
-        tensor, cut = place
         with self._host():
-            numbers = [tf.range(scalar(size)) for size in self._dims(tensor, cut)[-2:]]
-            local, inner = numbers[cut.axis - len(tensor.shape)], maximum(self._layout.inner(place), 1)
-            row = local // inner // self._count * self._layout.rows + local // inner % self._count + self._start
-            numbers[cut.axis - len(tensor.shape)] = row * inner + local % inner
-            lines, columns = numbers[0][:, None], numbers[1]
-        below, above = tf.cast(below, tf.int64), tf.cast(above, tf.int64)
-        is_kept = ((below < 0) | (lines - below <= columns)) & ((above < 0) | (columns <= lines + above))
-        return tf.where(is_kept, matrices, tf.zeros([], matrices.dtype))
+            lines, columns = (self._positions(place, axis) for axis in (-2, -1))
+            lines = tf.expand_dims(lines, 1)
+        sides = []
+        for slot, limit, (near, far) in zip((1, 2), limits, ((lines, columns), (columns, lines))):
+            if member.site.fixed.get(slot, 0) >= 0:
+                limit = tf.cast(limit, tf.int64)
+                is_within = tf.less_equal(minus(near, limit), far)
+                sides.append(is_within if slot in member.site.fixed else is_within | (limit < 0))
+        return tf.where(reduce(tf.logical_and, sides), matrices, tf.zeros([], matrices.dtype)) if sides else matrices
+
+    def _positions(self, place: Place, axis: int) -> tf.Tensor:
+        """Return the position in the whole of each position that the piece has on an axis, counted from the last."""
+        dims = self._dims(*place)
+        if axis + len(dims) != place[1].axis:
+            return numbers(0, dims[axis])
+        inner = maximum(self._layout.inner(place), 1)
+        local, first = numbers(0, dims[axis]), times(self._start, inner)
+        if is_int(self._layout.unit(place), 1):
+            return plus(local, first)
+        skipped = times(minus(self._layout.rows, self._count), inner)  # in each block before a position
+        return plus(plus(local, first), times(over(local, times(self._count, inner)), skipped))

@@ -1,53 +1,17 @@
-"""Sizes as a step will have them. Each is an int where that is known now, and otherwise a scalar int64 tensor."""
+"""Find, in a step, the shapes of tensors that are never made whole."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from functools import cache, reduce
-from operator import mul
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from gradcheckpoint.edit.pieces.arithmetic import Host, either, is_int, maximum, minimum, product, scalar, vector
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Dims, ShapeOf
 from gradcheckpoint.ops.axes import Dim
-from gradcheckpoint.tf.host import on_host
-
-Host = Callable[[], AbstractContextManager[Any]]  # gives the context in which sizes are computed
-
-
-def is_int(dim: Dim, value: int | None = None) -> bool:
-    return isinstance(dim, int) and value in (None, dim)
-
-
-def product(dims: Iterable[Dim]) -> Dim:
-    dims = list(dims)
-    known, others = reduce(mul, filter(is_int, dims), 1), [dim for dim in dims if not is_int(dim)]
-    return reduce(mul, others + [known] * (known != 1 or not others))
-
-
-def quotient(whole: Dim, part: Dim) -> Dim:
-    """Divide, and round down. A part of 0 counts as 1."""
-    return whole if is_int(part, 1) else whole // maximum(part, 1)
-
-
-def maximum(one: Dim, other: Dim) -> Dim:
-    return max(one, other) if is_int(one) and is_int(other) else tf.maximum(scalar(one), scalar(other))
-
-
-def minimum(one: Dim, other: Dim) -> Dim:
-    return min(one, other) if is_int(one) and is_int(other) else tf.minimum(scalar(one), scalar(other))
-
-
-def scalar(dim: Dim) -> tf.Tensor:
-    return tf.convert_to_tensor(dim, tf.int64)
-
-
-def vector(dims: Sequence[Dim]) -> tf.Tensor:
-    return tf.constant(dims, tf.int64) if all(map(is_int, dims)) else tf.stack([scalar(dim) for dim in dims])
 
 
 def entries(values: tf.Tensor, count: int) -> list[Dim]:
@@ -106,13 +70,13 @@ class _Step:
             return axes.sizes[label](self)  # type: ignore[arg-type]
         found = [self.dims(slot)[own.index(label)] for slot, own in enumerate(axes.inputs) if own and label in own]
         sizes = list({id(dim): dim for dim in found if not is_int(dim, 1)}.values()) or [1]
-        return next(filter(is_int, sizes), None) or reduce(lambda a, b: tf.where(tf.equal(a, 1), b, a), sizes)
+        return next(filter(is_int, sizes), None) or reduce(lambda a, b: either(tf.equal(a, scalar(1)), b, a), sizes)
 
 
 def shape_of(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
     """Build a ``ShapeOf``."""
     site, tensor = node.detail.site, node.detail.tensor
-    with on_host(node.near):
+    with Host(node.near)():
         step = _Step(node.detail, inputs)
         pairs = zip(site.dims[tensor], site.axes.outputs[tensor.index])
         return vector([step.size(label) if known is None else known for known, label in pairs])
@@ -121,7 +85,7 @@ def shape_of(node: Node, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
 def measure(node: Node, shape: tf.Tensor | None = None) -> tf.Tensor:
     """Build a ``Measure``."""
     type_, dims = node.detail
-    with on_host(node.near):
+    with Host(node.near)():
         if type_ == "Rank":
             return tf.constant(len(dims))
         if shape is not None:

@@ -12,7 +12,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradcheckpoint.edit.pieces.sizes import entries, product, vector
+from gradcheckpoint.edit.pieces.arithmetic import product, vector
+from gradcheckpoint.edit.pieces.sizes import entries
 from gradcheckpoint.ir.graph import Node
 from gradcheckpoint.ir.pieces import Site
 from gradcheckpoint.ops.axes import Dim, Label, Labels

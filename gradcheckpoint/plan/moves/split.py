@@ -9,7 +9,7 @@ from gradcheckpoint.plan.moves.move import Move, Problem
 from gradcheckpoint.plan.order import lean_order
 from gradcheckpoint.plan.regions.finder import Finder
 from gradcheckpoint.plan.regions.price import Priced
-from gradcheckpoint.plan.regions.write import with_regions
+from gradcheckpoint.plan.regions.write import write_regions
 from gradcheckpoint.plan.timeline import Schedule
 
 
@@ -35,7 +35,7 @@ class Split(Move[Schedule]):
         rows = list(self.rows(limit).items())
         while rows:
             try:
-                view = with_regions(self.schedule.view, dict(rows), may_recompute=not self._finder.thrifty)
+                view = write_regions(self.schedule.view, dict(rows), may_recompute=not self._finder.thrifty)
             except CycleError:  # The loops of two regions each need a result of the other.
                 del rows[len(rows) // 2 :]
             else:

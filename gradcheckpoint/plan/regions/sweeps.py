@@ -14,7 +14,7 @@ from functools import reduce
 from operator import or_
 
 from gradcheckpoint.ir.graph import Node, Tensor
-from gradcheckpoint.ir.pieces import Member, Place, Sweep
+from gradcheckpoint.ir.pieces import Member, Place, Sweep, Touching
 from gradcheckpoint.ir.traversal import reach
 from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.ops.reasons import Reason, Why
@@ -173,18 +173,15 @@ class Sweeper:
 
     def _anchors(self, members: Sequence[Member]) -> list[Place]:
         """Return, for each connected part of a loop, the place whose size is the number of rows in any step."""
-        shape, neighbours = self._terrain.cuts.shape, dict[Place, list[Place]]()
-        for member in members:
-            for place in member.places():
-                neighbours.setdefault(place, []).extend(member.places())
-        plain = [(tensor, cut) for tensor, cut in neighbours if shape(tensor)[cut.axis] == self._growth.rows]
+        shape, touching = self._terrain.cuts.shape, Touching(members)
+        plain = [(tensor, cut) for tensor, cut in touching if shape(tensor)[cut.axis] == self._growth.rows]
         anchors, reached = [], set[Place]()
         # Of two axes that are equally long in the plan, that of the tensor with fewer axes may be a merged one.
         for place in sorted(plain, key=lambda place: -len(shape(place[0]))):
             if place not in reached:
                 anchors.append(place)
-                reached.update(reach([place], neighbours.__getitem__))
-        if len(reached) < len(neighbours):
+                reached.update(touching.reached_from([place]))
+        if len(reached) < len(touching):
             raise RefusedError(Reason.NO_LOWER)
         return anchors
 

@@ -10,13 +10,12 @@ from gradcheckpoint.analysis.keeps import as_op
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.pieces import Site
 from gradcheckpoint.ir.traversal import reach
-from gradcheckpoint.ops.facts import PURE, STAND_INS, Kind
+from gradcheckpoint.ops.facts import PURE, SIZED_BY_DATA, STAND_INS, Kind
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.plan.timeline import Schedule
 
 _CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
 _FORMULA = (Kind.ALIAS, Kind.ELEMENTWISE, Kind.STEP)
-_SIZED_BY_DATA = frozenset({"DynamicPartition", "ListDiff", "Unique", "UniqueV2", "Where"})
 
 
 class Terrain:
@@ -115,7 +114,7 @@ class Terrain:
     @cached_property
     def _is_sized_by_data(self) -> bool:
         """XLA pads such a tensor, and cannot take the size of a piece from its shape."""
-        return any(node.type in _SIZED_BY_DATA and not self.view.uses[node].constant for node in self.view.nodes)
+        return any(node.type in SIZED_BY_DATA and not self.view.uses[node].constant for node in self.view.nodes)
 
     @cached_property
     def effects(self) -> int:

@@ -15,7 +15,7 @@ from gradcheckpoint.passes.draft import Draft, without_unread
 from gradcheckpoint.plan.regions.price import Priced
 
 
-def with_regions(view: View, regions: Mapping[Priced, int], may_recompute: bool) -> View:
+def write_regions(view: View, regions: Mapping[Priced, int], may_recompute: bool) -> View:
     """Return ``view`` with each region run in pieces of so many rows. Raise ``CycleError`` if the loops cross."""
     writer = _Writer(view, regions)
     for priced, rows in regions.items():
