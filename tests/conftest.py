@@ -1,4 +1,6 @@
+import collections
 import gc
+import itertools
 import os
 
 import pytest
@@ -14,8 +16,14 @@ QUICK = """analyses api atomic hooks later_updates layout measure moves network_
     report"""
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, metavar="N", help="of a test's cases, run the first and each Nth")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    numbers = collections.defaultdict(itertools.count)
+    items[:] = [item for item in items if next(numbers[item.nodeid.partition("[")[0]]) % config.option.every == 0]
     for item in items:
         if item.path.stem.removeprefix("test_") not in QUICK.split() or item.get_closest_marker("allocator"):
             item.add_marker(pytest.mark.slow)

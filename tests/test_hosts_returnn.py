@@ -54,7 +54,8 @@ def test_noisy_layers_peak_far_below_returnns_own_scopes_from_the_first_step(run
 def test_attention_and_the_output_layer_run_in_pieces(runs):
     ours, plain = runs["ours"]["pieces"], runs["plain"]["pieces"]
     assert {region.name.partition("/")[0] for region in ours["reports"][0].regions} == {"top", "output"}
-    assert max(ours["peaks"]) < 0.4 * min(plain["peaks"])
+    assert max(ours["peaks"]) < 0.4 * min(plain["peaks"])  # RETURNN fetches the frame error too.
+    assert not any("no part of the targets" in note for note in ours["reports"][0].notes)
 
 
 def test_auto_is_no_worse_than_the_scopes(runs):

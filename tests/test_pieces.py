@@ -66,6 +66,7 @@ def test_a_step_gives_the_plain_gradients_at_every_size(step, monkeypatch):
     # Without oneDNN, the workspaces of convolutions dwarf tensors of this size, and no split would pay.
     monkeypatch.setattr(private_kernels, "has_onednn", lambda: True)
     empty = [(0, 9)] * (step in (wide_steps.smoothed_capped_tied_head, wide_steps.masked_attention))
+    empty += [(0, 9), (1, 1), (1, 2)] * (step is wide_steps.head_on_listed_rows)
     results = []
     for memory in (None, "auto"):
         with built(step) as model:
@@ -139,7 +140,10 @@ def test_a_later_gradient_with_respect_to_a_split_tensor_is_right(step):
         plain = dict(zip(map(id, floats), tf.gradients(model.loss, floats)))
         model.rewrite([model.loss, *tf.gradients(model.loss, model.weights)])
         split = [t for t in floats if not t.graph.is_feedable(t) and plain[id(t)] is not None]
-        ours = [*tf.gradients(model.loss, split), *gradcheckpoint.gradients(model.loss, split[3], memory="auto", shapes=model.shapes)]
+        ours = [
+            *tf.gradients(model.loss, split),
+            *gradcheckpoint.gradients(model.loss, split[3], memory="auto", shapes=model.shapes),
+        ]
         with session() as opened:
             assert_close(*opened.run([ours, [plain[id(t)] for t in (*split, split[3])]], model.feed(2, 30)))
 
@@ -287,9 +291,12 @@ def test_the_report_says_why_the_floor_is_not_split(read, reason):
     assert reason in entry.reason
 
 
-def test_a_metric_outside_the_targets_is_named():
+def test_a_metric_outside_the_targets_is_named_and_under_a_budget_warned_of():
     with built(wide_steps.masked_head_with_accuracy) as model:
-        report = model.rewrite(tf.gradients(model.loss, model.weights))
+        gradients = tf.gradients(model.loss, model.weights)
+        with pytest.warns(gradcheckpoint.CheckpointWarning, match="ArgMax reads BiasAdd:0"):
+            gradcheckpoint.analyze(model.loss, gradients, memory=14 * MIB, shapes=model.shapes)
+        report = model.rewrite(gradients)
     assert any(note.startswith("ArgMax reads BiasAdd:0, and is no part of the targets") for note in report.notes)
 
 

@@ -42,6 +42,7 @@ IN_PIECES = {
     ),
     "a Defun has a gradient only if its function is inlined": Recipe((("defun", 5),), "functional", "function"),
     "a target reads a feed": Recipe((("add", 1), ("floor_mask", 4), ("relu", 4)), "functional", "rewrite"),
+    "a mask picks rows": Recipe((("dense", 1), ("picked", 0), ("dense", 2)), unknown_rows=True),
     "the rows depend on each other": Recipe((("norm", 0), ("dense", 1)), entry="rewrite"),
 }
 

@@ -44,6 +44,21 @@ def gathering_head(h, labels, make):
     return tf.reduce_sum(tf.reduce_logsumexp(logits, -1) - tf.gather(logits, labels, axis=2, batch_dims=2))
 
 
+def head_on_picked_rows(h, labels, make):
+    """Padding is dropped after the projection, as RETURNN does. Some pieces are all padding."""
+    logits = tf.tensordot(h, make(WIDTH, make.classes), 1) + make(make.classes)
+    mask = (labels % 3 > 0) & (tf.range(tf.shape(h)[1]) < 100)
+    logits, labels = tf.boolean_mask(logits, mask), tf.boolean_mask(labels, mask)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits) * tf.cast(labels % 2 + 1, tf.float32)
+    return tf.reduce_mean(losses), tf.reduce_sum(tf.argmax(logits, 1))
+
+
+def head_on_listed_rows(h, labels, make):
+    logits, places = tf.einsum("btd,dv->btv", h, make(WIDTH, make.classes)), tf.where(labels % 4 > 0)
+    smoothed = tf.one_hot(tf.gather_nd(labels, places), make.classes) * 0.9 + 0.1 / make.classes
+    return -tf.reduce_sum(smoothed * tf.nn.log_softmax(tf.gather_nd(logits, places)))
+
+
 def half_head(h, labels, make):
     logits = tf.einsum("btd,dv->btv", tf.cast(h, tf.float16), tf.cast(make(WIDTH, make.classes), tf.float16))
     return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(logits, tf.float32)))
@@ -115,6 +130,8 @@ STEPS = [
     masked_head_with_accuracy,
     smoothed_capped_tied_head,
     gathering_head,
+    head_on_picked_rows,
+    head_on_listed_rows,
     half_head,
     masked_attention,
     attention_with_dropout,

@@ -19,7 +19,9 @@ _LEAST_BYTES = 256
 
 def _any_region(finder: Finder, seed):
     options = [option for _, option in finder.options(seed) if isinstance(option, Priced)]
-    return options[zlib.crc32(seed.name.encode()) % len(options)] if options else _AROUND(finder, seed)
+    options = [each for each in options if any(member.sides() for member in each.region.members.values())] or options
+    pick = zlib.crc32(f"{seed.name} {len(finder._schedule.order)}".encode())  # Many graphs have the same names.
+    return options[pick % len(options)] if options else _AROUND(finder, seed)
 
 
 def _any_rows(priced: Priced, room: int, most_overhead: float) -> int:

@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
@@ -92,7 +93,10 @@ def shrink(recipe: Recipe, mode: str, loaded: bool, error: Exception) -> tuple[R
 
 
 def examine_splits(recipe: Recipe, one_mode: bool = False, shrinks: bool = True) -> collections.Counter[str]:
-    """Do as ``examine``, with splits forced. Count the graphs that get any."""
+    """Do as ``examine``, with splits forced. Count the graphs that get any. One in four gains a step under a mask."""
+    pick = zlib.crc32(repr(recipe).encode()) % (4 * random_graphs.PICKS)
+    if pick < random_graphs.PICKS:
+        recipe = dataclasses.replace(recipe, steps=(recipe.steps[0], ("picked", pick), *recipe.steps[1:]))
     with forced_splits.forcing() as loops:
         tally = examine(recipe, one_mode, shrinks, with_scopes=False)
     return tally + collections.Counter(split=bool(loops))

@@ -300,6 +300,7 @@ class Model:
             "feed": lambda: h + self.extra,
             # After "maximum", h + x is zero up to rounding, so a threshold of zero would leave the result to chance.
             "select": lambda: tf.where(h + self.x > 0.01, tf.sin(h), 0.5 * other),
+            "picked": lambda: self._on_picked_rows(h @ kernel, other, pick),
             "pool": lambda: tf.nn.max_pool1d((h + self.x)[None], 2, 1, "SAME")[0],
             "batch_norm": lambda: v1.nn.fused_batch_norm((h + self.x)[:, None, None], self.bias, self.bias)[0][:, 0, 0],
             "slice": lambda: tf.concat([tf.sin(h[2:]), other[:2]], 0),
@@ -310,6 +311,16 @@ class Model:
         }
         with self.in_order(h) if name in ("shift", "memory") else contextlib.nullcontext():
             return ops[name]()
+
+    def _on_picked_rows(self, h: tf.Tensor, other: tf.Tensor, pick: int) -> tf.Tensor:
+        """Compute on the rows that a mask picks: half of them, a few, or only the first."""
+        mask = (self.x[:, 0] > [0.0, 1.5, 9.0][pick % 3]) | tf.equal(tf.range(tf.shape(h)[0]), 0)
+        places = tf.where(mask)
+        rows = tf.gather_nd(h, places) if pick % 2 else tf.boolean_mask(h, mask)
+        rows = tf.nn.softmax(rows + self.bias) * tf.boolean_mask(other, mask)
+        if pick < 4:
+            return other + tf.reduce_mean(rows, 0)
+        return h + tf.scatter_nd(places, rows, tf.shape(h, tf.int64))
 
     def _stateless(self, h: tf.Tensor, pick: int) -> tf.Tensor:
         with tf.name_scope(f"{runtimes.LOOSE_DRAW}{next(self._draws)}" if pick >= PICKS else "draw"):

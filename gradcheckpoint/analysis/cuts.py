@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node, Tensor
-from gradcheckpoint.ir.pieces import Cut, Dims, Member, Site
+from gradcheckpoint.ir.pieces import Cut, Dims, Member, Place, Selection, Site
 from gradcheckpoint.ir.traversal import reach
-from gradcheckpoint.ops.axes import Axes, Call, Total
+from gradcheckpoint.ops.axes import Axes, Call, Label, Total
 from gradcheckpoint.ops.axis_rules import axes_of
 from gradcheckpoint.ops.facts import LONGEST_OPERAND, PURE, SWITCHES, Kind
 
@@ -22,6 +23,7 @@ class Cuts:
 
     def __init__(self, view: View) -> None:
         self._view = view
+        self._wheres: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
         self._sites: dict[Node, Site | None] = {}
         self._fixed: dict[Tensor, bool] = {}
         self._steady: dict[Tensor, bool] = {}
@@ -56,21 +58,61 @@ class Cuts:
             return None
         axes, is_output = site.axes, tensor.node is node
         if axes.is_reshape:
+            rows = cut.selection.where.shape[0] if cut.selection else rows
             return self._join_reshape(site, is_output, cut, rows) if is_output or tensor is site.inputs[0] else None
         labels = axes.outputs[tensor.index] if is_output else axes.inputs[site.inputs.index(tensor)]
         if labels is None or labels[cut.axis] not in axes.free:
             return None
         label, size = labels[cut.axis], self.shape(tensor)[cut.axis]
+        if (picking := self._join_selection(site, (tensor, cut), label)) is not None:
+            return picking
+        if cut.selection and (label in axes.indexed or _needs_a_stretch(node)):
+            return None
         cuts: list[Cut | None] = []
         for index, (other, own) in enumerate(zip((*site.inputs, *node.outputs), (*axes.inputs, *axes.outputs))):
             is_input, axis = index < len(site.inputs), own.index(label) if own and label in own else None
             if axis is not None and self.shape(other)[axis] == size:
-                cuts.append(Cut(axis, cut.outer))
+                cuts.append(cut._replace(axis=axis))
             elif (axis is None or self.shape(other)[axis] == 1) if is_input else axis is None and _adds(axes, other):
                 cuts.append(None)
             else:
                 return None
         return Member(site, label, cuts[: len(site.inputs)], cuts[len(site.inputs) :])
+
+    def _join_selection(self, site: Site, place: Place, label: Label) -> Member | None:
+        """Return the member of a gather that picks rows by a mask, or of the scatter that puts them back."""
+        axes, (_, cut), tensors = site.axes, place, (*site.inputs, *site.node.outputs)
+        for indexed, (slot, column) in () if self._view.machine.compiles else axes.indexed.items():
+            where = self._where_behind(site.inputs[slot], column)
+            if where is None or not (cut.selection or indexed == label):
+                continue
+            data = {n: own for n, own in enumerate((*axes.inputs, *axes.outputs)) if own is not None and n != slot}
+            whole = next(number for number, own in data.items() if indexed in own)
+            axis, outer = data[whole].index(indexed), (cut.selection or cut).outer
+            picked = Cut(0, 1, Selection(where, column, self.shape(tensors[whole])[axis], outer))
+            cuts = [Cut(axis, outer) if n == whole else picked if n in data else None for n in range(len(tensors))]
+            member = Member(site, indexed, cuts[: len(site.inputs)], cuts[len(site.inputs) :])
+            if place in member.places():
+                return member
+        return None
+
+    def _where_behind(self, indices: Tensor, column: int | None) -> Tensor | None:
+        """Return the result of the first ``Where`` that lists ``indices``. No row is then picked twice."""
+        passing = ("Identity", "Reshape", "Squeeze") if column is None else ("Identity",)
+
+        def source(tensor: Tensor, types: Sequence[str]) -> Tensor:
+            while tensor.node.type in types and tensor not in self._view.kept:
+                tensor = self._view.inputs[tensor.node][0]
+            return tensor
+
+        found = source(indices, passing)
+        if found.node.type == "Cast" and found.dtype in ("int32", "int64"):
+            found = source(self._view.inputs[found.node][0], passing)
+        if found.node.type != "Where" or found.shape != ((*indices.shape, 1) if column is None else indices.shape):
+            return None
+        # Each tf.boolean_mask has a Where of its own. Those of one mask list the same positions.
+        mask = source(self._view.inputs[found.node][0], ("Identity", "Reshape") if found.shape[1] == 1 else ())
+        return self._wheres.setdefault((mask, found.shape), found)
 
     def _join_reshape(self, site: Site, from_output: bool, cut: Cut, rows: int) -> Member | None:
         """The rows keep their place among the elements, so as many blocks come before them on either side."""
@@ -80,7 +122,8 @@ class Cuts:
         for axis, size in enumerate(other):
             outer, rest = divmod(blocks, prod(other[:axis]))
             if outer and not rest and size % (outer * rows) == 0:
-                first, second = (Cut(axis, outer), cut) if from_output else (cut, Cut(axis, outer))
+                found = Cut(axis, outer, cut.selection)
+                first, second = (found, cut) if from_output else (cut, found)
                 return Member(site, None, [first, None], [second])
         return None
 
@@ -172,6 +215,11 @@ def _is_arithmetic(tensor: Tensor) -> bool:
     node = tensor.node
     is_pure = node.kind in PURE and node.kind not in (Kind.SHAPE, Kind.NOISE) and node.type not in (*SWITCHES, "Merge")
     return is_pure and not tensor.is_float and prod(tensor.shape) <= LONGEST_OPERAND
+
+
+def _needs_a_stretch(node: Node) -> bool:
+    """Return whether an op's piece must be rows that follow one another, and at least one."""
+    return node.kind is Kind.NOISE or any(word in node.type for word in ("MatrixBandPart", "Conv", "Pool"))
 
 
 def _adds(axes: Axes, result: Tensor) -> bool:

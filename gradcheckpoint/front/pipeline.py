@@ -51,7 +51,7 @@ from gradcheckpoint.report import advice
 from gradcheckpoint.report.build import build_report
 from gradcheckpoint.report.floor import budget_error, with_floor
 from gradcheckpoint.report.loops import with_loops
-from gradcheckpoint.report.regions import unsplit, with_regions
+from gradcheckpoint.report.regions import other_readers, unsplit, with_regions
 from gradcheckpoint.tf import names, pins, private, walk
 
 PASSES = (retake_maxima, keep_compared, free_constants, read_shapes_early, fence_products)
@@ -310,7 +310,9 @@ class _Planner:
         warnings = (
             self.warnings + warnings + too_little_room(self.budget, peak, peak if view.machine.compiles else room)
         )
-        notes = [*warnings, *(self.budget.notes() if self.budget else ())]
+        readers = [] if request.is_complete else other_readers(after)
+        warnings += readers if self.budget else []
+        notes = [*warnings, *(self.budget.notes() if self.budget else readers)]
         report = build_report(
             view, before, after, self.problem.scoped(view).checkpoints, options.memory is not None, notes
         )

@@ -35,6 +35,7 @@ class Request:
     gradients: Mapping[tf.Operation, Sequence[tf.Operation]] | None = None  # variable: the ops that give its gradient
     only_keep: bool = False  # recompute all but ``options.keep``, whatever the scopes
     closed: bool = False  # the graph is a finished function, which always runs whole
+    is_complete: bool = False  # the host fetches nothing with a step but the targets
     whole_peak: int | None = None  # for one stage of a step: the plain peak of all stages, which a share is of
     warnings: Sequence[str] | None = None  # if the options are not the user's own, the warnings that those gave
 

@@ -13,6 +13,18 @@ from gradcheckpoint.ops.axes import Axes, Label
 Dims = tuple[Optional[int], ...]  # None for a size that may differ from step to step
 
 
+class Selection(NamedTuple):
+    """The rows that a mask picks from a split axis, as ``tf.boolean_mask`` does.
+
+    They count as rows of their own. A piece has those that were picked from its rows, which may be none.
+    """
+
+    where: Tensor  # the positions that are picked
+    column: int | None  # the one that names the split axis, or None if the positions are a plain list
+    size: int  # of that axis, in the plan
+    outer: int  # of the cut on that axis
+
+
 class Cut(NamedTuple):
     """Where a tensor is split into a region's rows.
 
@@ -21,6 +33,7 @@ class Cut(NamedTuple):
 
     axis: int
     outer: int
+    selection: Selection | None = None  # whose rows these are, if not the region's
 
 
 Place = tuple[Tensor, Cut]
@@ -62,6 +75,11 @@ class Member:
 
     def places(self) -> list[Place]:
         return [*self.split_inputs(), *self.split_outputs()]
+
+    def sides(self) -> tuple[Place, Place] | None:
+        """If this op picks rows or puts them back, return the place with all rows and that with the picked ones."""
+        places = sorted(self.places(), key=lambda place: place[1].selection is not None)
+        return (places[0], places[-1]) if places[0][1].selection != places[-1][1].selection else None
 
 
 class Touching(dict[Place, list[Member]]):

@@ -18,18 +18,27 @@ from gradcheckpoint.report.text import counted
 
 def with_regions(report: Report, plan: Timeline, is_least: bool) -> Report:
     """Add the regions of ``plan``. If it ``is_least``, also say why its largest tensor is not split."""
-    loops: dict[Tensor, list[Pieces]] = {}
-    for loop in plan.schedule.pieces:
-        loops.setdefault(loop.seed, []).append(loop)
-    regions = sorted(map(_region, loops.values()), key=lambda region: -region.bytes)
-    repeated = [entry for each in loops.values() for entry in _repeated(plan, each)]
+    loops = _by_region(plan)
+    regions = sorted(map(_region, loops), key=lambda region: -region.bytes)
+    repeated = [entry for each in loops for entry in _repeated(plan, each)]
     return replace(
         report,
         regions=tuple(regions),
         recomputed=tuple(sorted((*report.recomputed, *repeated), key=lambda entry: -entry.bytes)),
         unsplit=unsplit(plan) if is_least else (),
-        notes=(*report.notes, *(note for each in loops.values() for note in _other_readers(plan, each))),
     )
+
+
+def other_readers(plan: Timeline) -> list[str]:
+    """Name the ops outside the step, such as metrics, that would have a split tensor made whole after all."""
+    return [note for loops in _by_region(plan) for note in _other_reader(plan, loops)]
+
+
+def _by_region(plan: Timeline) -> list[list[Pieces]]:
+    loops: dict[Tensor, list[Pieces]] = {}
+    for loop in plan.schedule.pieces:
+        loops.setdefault(loop.seed, []).append(loop)
+    return list(loops.values())
 
 
 def unsplit(plan: Timeline) -> tuple[Entry, ...]:
@@ -61,8 +70,7 @@ def _repeated(plan: Timeline, loops: list[Pieces]) -> list[Entry]:
     return [Entry(tensor.name, tensor.shape, tensor.nbytes, "computed again, piece by piece") for tensor in tensors]
 
 
-def _other_readers(plan: Timeline, loops: list[Pieces]) -> list[str]:
-    """Name an op outside the step, such as a metric, that would have a split tensor made whole after all."""
+def _other_reader(plan: Timeline, loops: list[Pieces]) -> list[str]:
     view, seed = plan.view, loops[0].seed
     nodes = (m.node for loop in loops for m in loop.sweep.members if m.node.placed and m.node in view.forward)
     large = (tensor for node in nodes for tensor in node.outputs if tensor.nbytes >= seed.nbytes)

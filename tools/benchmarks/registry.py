@@ -87,7 +87,9 @@ SUITES = {
     "loops": Suite(partial(runs.compare, ["scopes", "auto"]), [*loop_models.RNNS]),
     "scan": Suite(runs.compare_pair, ["lstm-scan"], {"function": {}}),
     "depth": Suite(partial(runs.compare, ["min"]), _named("chain-")),
-    "build": Suite(partial(runs.plan_only, ["auto", "50%"]), ["one-deep-scope", *_named("transformer-"), *wide_models.DECODERS]),
+    "build": Suite(
+        partial(runs.plan_only, ["auto", "50%"]), ["one-deep-scope", *_named("transformer-"), *wide_models.DECODERS]
+    ),
     "plans": Suite(partial(runs.plan_only, ["scopes", "50%", "35%", "auto", "min"]), [*models.MODELS]),
     "keras": Suite(
         lambda compare, variant, settings: compare(variant, settings),

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from gradcheckpoint.edit.pieces.arithmetic import either, is_int, minimum, minus, product, quotient, times, vector
 from gradcheckpoint.edit.pieces.sizes import Shapes
-from gradcheckpoint.ir.pieces import Member, Pieces, Place, Touching
+from gradcheckpoint.ir.pieces import Cut, Member, Pieces, Place, Selection, Touching
 from gradcheckpoint.ops.axes import Dim
 from gradcheckpoint.ops.facts import Kind
 
@@ -37,13 +37,19 @@ class Layout:
         rows, self._outer = self.size(sweep.anchors[0]), dict.fromkeys(sweep.anchors, 1)
         for anchor in sweep.anchors:
             self._require(self.size(anchor), rows)
+        self._rows: dict[Selection | None, Dim] = {None: rows}
+        self.pickers: dict[Selection, tuple[Member, Place]] = {}  # each with the place from which it picks
         touching = Touching(sweep.members)
         for place in touching.reached_from(sweep.anchors):
             for member in touching[place]:
-                self._follow(member, place, rows)
+                if sides := member.sides():
+                    self._follow_selection(member, *sides)
+                else:
+                    self._follow(member, place)
         self._holds = self._check()
-        self.rows = self._either(rows, 1)
-        self._units = {place: quotient(self.size(place), self.rows) for place in touching}
+        self._rows = {selection: self._either(count, 1) for selection, count in self._rows.items()}
+        self.rows = self._rows[None]
+        self._units = {place: quotient(self.size(place), self.rows_at(place[1])) for place in touching}
         ends = {*sweep.results, *sweep.reads}
         self.blocks = {p: self._blocks(p) for p in touching if p[0] in ends or p[0].node.kind is Kind.NOISE}
         self._inner = {
@@ -56,6 +62,10 @@ class Layout:
     def size(self, place: Place) -> Dim:
         return self.shapes[place[0]][place[1].axis]
 
+    def rows_at(self, cut: Cut) -> Dim:
+        """Return the number of the region's rows, or of those that are picked if ``cut`` is one of these."""
+        return self._rows[cut.selection]
+
     def unit(self, place: Place) -> Dim:
         """Return how much of the axis at ``place`` belongs to one row."""
         return self._units[place]
@@ -67,9 +77,9 @@ class Layout:
     def _before(self, place: Place, outer: Dim = 1) -> Dim:
         return product([*self.shapes[place[0]][: place[1].axis], outer])
 
-    def _follow(self, member: Member, known: Place, rows: Dim) -> None:
+    def _follow(self, member: Member, known: Place) -> None:
         """Carry what is known at one place of ``member`` to its others, and note what must hold for that."""
-        site, outer = member.site, self._outer[known]
+        site, outer, rows = member.site, self._outer[known], self.rows_at(known[1])
         for place in member.places():
             if site.axes.is_reshape and place != known:
                 blocks = self._before(known, outer)
@@ -86,6 +96,19 @@ class Layout:
                 self._require(self.shapes[tensor][labels.index(member.label)], 1)
         if site.axes.keeps_dims and member.cuts_out[0] is None:
             self._require(self.shapes[site.node.outputs[0]][known[1].axis], 1)
+        elif site.axes.keeps_dims and known[1].selection:  # It would sum over a single row, and so over an empty piece.
+            self._require(minimum(rows, 2), 2)
+
+    def _follow_selection(self, member: Member, whole: Place, picked: Place) -> None:
+        """All ops that pick the same rows, or put them back, must see the same axis."""
+        selection = picked[1].selection
+        assert selection is not None
+        _, first = self.pickers.setdefault(selection, (member, whole))
+        self._require(self._outer.setdefault(whole, self._outer[first]), self._outer[first])
+        self._require(self.size(whole), self.size(first))
+        self._require(self._outer.setdefault(picked, 1), 1)
+        listed = self.shapes[member.site.inputs[member.site.axes.indexed[member.label][0]]][0]
+        self._require(self.size(picked), self._rows.setdefault(selection, listed))
 
     def _require(self, one: Dim, other: Dim) -> None:
         if one is not other and not (is_int(one) and is_int(other, one)):
@@ -108,7 +131,7 @@ class Layout:
         before = self._before(place, self._outer[place])
         if self._holds is not None:
             before = self._either(before, minimum(count, 1))
-        return Blocks(before, quotient(count, product([before, self.rows])))
+        return Blocks(before, quotient(count, product([before, self.rows_at(place[1])])))
 
 
 def _rest(whole: Dim, part: Dim) -> Dim:

@@ -95,7 +95,7 @@ class _Loop:
                 dims, dtype = self._layout.shapes[tensor], "float32" if tensor.itemsize < 4 else dtype
             else:
                 before, after = self._layout.blocks[tensor, cut]
-                dims = [product([before, self._layout.rows]), after]
+                dims = [product([before, self._layout.rows_at(cut)]), after]
             shape = vector(dims)
         if cut is not None and (storage := self._storage(tensor)):
             with self._host():
@@ -123,7 +123,7 @@ class _Loop:
                 Whole(layout, dict(zip(sweep.reads, self._reads)), self._synthesize, self._host), start, count
             )
             piece.run(sweep.members)
-            added = [self._add(piece, count, tensor, total) for tensor, total in zip(sweep.results, totals)]
+            added = [self._add(piece, tensor, total) for tensor, total in zip(sweep.results, totals)]
             for new, old in zip(added, totals):
                 new.set_shape(old.shape)
             return [following, *added]
@@ -132,7 +132,7 @@ class _Loop:
             start = scalar(0)
         return private_loops.functional_loop(has_more, body, [start, *totals], parallel_iterations=1)[1:]
 
-    def _add(self, piece: Piece, count: Dim, tensor: Tensor, total: tf.Tensor) -> tf.Tensor:
+    def _add(self, piece: Piece, tensor: Tensor, total: tf.Tensor) -> tf.Tensor:
         member = self._members[tensor.node]
         if (cut := member.cuts_out[tensor.index]) is not None:
             numbers, lines = piece.as_lines((tensor, cut))
@@ -141,9 +141,11 @@ class _Loop:
             return tf.tensor_scatter_nd_update(total, tf.expand_dims(numbers, 1), lines)
         term = tf.cast(piece.made[tensor], total.dtype)
         if member.site.axes.total is Total.MEAN:
+            cut = member.places()[0][1]
+            count = piece.count_at(cut)
             with self._host():
-                share = tf.cast(scalar(count) / scalar(self._layout.rows), total.dtype)
-            term *= share
+                share = tf.cast(scalar(count) / scalar(self._layout.rows_at(cut)), total.dtype)
+            term = tf.math.multiply_no_nan(term, share)  # The mean of a piece from which no row is picked is NaN.
         return total + term
 
     def _finish(self, tensor: Tensor, total: tf.Tensor) -> tf.Tensor:

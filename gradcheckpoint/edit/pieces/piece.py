@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -24,7 +25,7 @@ from gradcheckpoint.edit.pieces.arithmetic import (
 )
 from gradcheckpoint.edit.pieces.layout import Layout
 from gradcheckpoint.ir.graph import Node, Tensor
-from gradcheckpoint.ir.pieces import Cut, Member, Place
+from gradcheckpoint.ir.pieces import Cut, Member, Place, Selection
 from gradcheckpoint.ops.axes import Dim
 from gradcheckpoint.ops.facts import Kind
 from gradcheckpoint.tf import clone, pins, private, private_backward
@@ -106,23 +107,45 @@ class Piece(Whole):
         self._start, self._count = start, count
         self._slices: dict[Place, tf.Tensor] = {}
         self._sizes: dict[Place, Dim] = {}
+        self._picked: dict[Selection, tuple[tf.Tensor, tf.Tensor]] = {}
         self._cuts: dict[Tensor, Cut | None] = {}
 
     def as_lines(self, place: Place) -> tuple[tf.Tensor, tf.Tensor]:
         """See a tensor as one line for each row of each block. Return the numbers of this piece's lines, and those."""
-        before, after = self._layout.blocks[place]
-        with self._host():
-            lines = numbers(self._start, self._count)
+        (tensor, cut), (before, after), count = place, self._layout.blocks[place], self.count_at(place[1])
+        with contextlib.nullcontext() if cut.selection else self._host():  # The picked rows are found on the device.
+            lines = self._picks(cut)[0] if cut.selection else numbers(self._start, count)
             if not is_int(before, 1):
-                firsts = tf.expand_dims(times(numbers(0, before), self._layout.rows), scalar(1))
+                firsts = tf.expand_dims(times(numbers(0, before), self._layout.rows_at(cut)), scalar(1))
                 lines = tf.reshape(plus(firsts, lines), vector([-1]))
-            lines, shape = tf.cast(lines, tf.int32), vector([product([before, self._count]), after])
-        return lines, tf.reshape(self.made[place[0]], shape)
+            lines = tf.cast(lines, tf.int32)
+        with self._host():
+            shape = vector([product([before, count]), after])
+        return lines, tf.reshape(self.made[tensor], shape)
+
+    def count_at(self, cut: Cut) -> Dim:
+        """Return how many rows this piece has, or how many of the picked ones if ``cut`` is one of these."""
+        return self._picks(cut)[1] if cut.selection else self._count
+
+    def _picks(self, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return which of the picked rows come from this piece, and how many those are."""
+        assert cut.selection is not None
+        if cut.selection not in self._picked:
+            member, whole = self._layout.pickers[cut.selection]
+            indices = self._given[member.site.inputs[member.site.axes.indexed[member.label][0]]]
+            # If the layout does not hold, all that is picked is one row, even if it is nothing.
+            flags = tf.concat([self._from_first_row(member, indices, whole)[0], [True]], 0)
+            with self._host():
+                first, count = vector([0]), vector([self._layout.rows_at(cut)])
+            picks = tf.reshape(tf.where(tf.slice(flags, first, count)), [-1])
+            self._picked[cut.selection] = picks, tf.size(picks, tf.int64)
+        return self._picked[cut.selection]
 
     def _size(self, place: Place) -> Dim:
         if place not in self._sizes:
+            count = self.count_at(place[1])
             with self._host():
-                self._sizes[place] = product([self._layout.unit(place), self._count])
+                self._sizes[place] = product([self._layout.unit(place), count])
         return self._sizes[place]
 
     def _dims(self, tensor: Tensor, cut: Cut | None) -> Sequence[Dim]:
@@ -136,27 +159,33 @@ class Piece(Whole):
         if cut is None:
             return self._given[tensor]
         if (tensor, cut) not in self._slices:
-            before, after = self._layout.blocks[tensor, cut]
-            with self._host():
-                blocks, first = vector([before, self._layout.rows, after]), vector([0, self._start, 0])
-                size, shape = vector([before, self._count, after]), vector(self._dims(tensor, cut))
-            piece = tf.reshape(tf.slice(tf.reshape(self._given[tensor], blocks), first, size), shape)
-            self._slices[tensor, cut] = piece
+            dims = self._dims(tensor, cut)
+            self._slices[tensor, cut] = self._rows_of(self._given[tensor], cut, *self._layout.blocks[tensor, cut], dims)
         return self._slices[tensor, cut]
+
+    def _rows_of(self, whole: tf.Tensor, cut: Cut, before: Dim, after: Dim, dims: Sequence[Dim]) -> tf.Tensor:
+        with self._host():
+            blocks, shape = vector([before, self._layout.rows_at(cut), after]), vector(dims)
+        if cut.selection:
+            return tf.reshape(tf.gather(tf.reshape(whole, blocks), self._picks(cut)[0], axis=1), shape)
+        with self._host():
+            first, size = vector([0, self._start, 0]), vector([before, self._count, after])
+        return tf.reshape(tf.slice(tf.reshape(whole, blocks), first, size), shape)
 
     def _apply(self, member: Member, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         node, place = member.node, member.places()[0]
         self._cuts.update(zip(node.outputs, member.cuts_out))
         if member.label in member.site.axes.indexed:
-            return [self._indexed(member, inputs, place)]
+            return [self._indexed(member, inputs, *member.sides() or (place, None))]
         if node.type == "MatrixBandPart" and place[1].axis >= len(place[0].shape) - 2:
             return [self._band(member, place, *inputs)]
         if node.kind is Kind.NOISE:
             return [self._drawn(place, *inputs[:3])]
         if node.type == "Tile" and member.cuts_in[0] is None:
+            rows, count = self._layout.rows_at(place[1]), self.count_at(place[1])
             with self._host():
                 multiples = tf.unstack(tf.cast(inputs[1], tf.int64), len(place[0].shape))
-                multiples[place[1].axis] = multiples[place[1].axis] // self._layout.rows * self._count
+                multiples[place[1].axis] = multiples[place[1].axis] // rows * count
                 inputs[1] = tf.cast(tf.stack(multiples), inputs[1].dtype)
         return super()._apply(member, inputs)
 
@@ -174,22 +203,28 @@ class Piece(Whole):
         spans = draws.Stretches(before, first, stride, length)
         return tf.reshape(draws.drawn(spans, key, counter, place[0].dtype, self._host), shape)
 
-    def _indexed(self, member: Member, inputs: list[tf.Tensor], place: Place) -> tf.Tensor:
-        """Count the indices from the piece's first row, and leave out those that name the rows of other pieces."""
-        node, (slot, column) = member.node, member.site.axes.indexed[member.label]
-        indices = tf.cast(inputs[slot], tf.int64)
-        columns = [indices] if column is None else tf.unstack(indices, member.site.inputs[slot].shape[-1], axis=-1)
+    def _from_first_row(self, member: Member, indices: tf.Tensor, place: Place) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return which indices name a row of this piece, and all of them as counted from its first row."""
+        (slot, column), wide = member.site.axes.indexed[member.label], tf.cast(indices, tf.int64)
+        columns = [wide] if column is None else tf.unstack(wide, member.site.inputs[slot].shape[-1], axis=-1)
         inner, rows, named = maximum(self._layout.inner(place), 1), self._layout.rows, columns[column or 0]
         row = named // inner % rows - self._start
         is_here = (row >= 0) & (row < self._count)
         local = (named // inner // rows * self._count + row) * inner + named % inner
-        columns[column or 0] = tf.where(is_here, local, scalar(-1 if node.type == "UnsortedSegmentSum" else 0))
-        inputs[slot] = tf.cast(columns[0] if column is None else tf.stack(columns, -1), inputs[slot].dtype)
+        columns[column or 0] = tf.where(is_here, local, scalar(-1 if member.node.type == "UnsortedSegmentSum" else 0))
+        return is_here, tf.cast(columns[0] if column is None else tf.stack(columns, -1), indices.dtype)
+
+    def _indexed(self, member: Member, inputs: list[tf.Tensor], place: Place, picked: Place | None) -> tf.Tensor:
+        """Leave out the indices that name the rows of other pieces, or else zero what they gather or scatter."""
+        node, (slot, column) = member.node, member.site.axes.indexed[member.label]
+        is_here, inputs[slot] = self._from_first_row(member, inputs[slot], place)
 
         def only_here(parts: tf.Tensor, rank: int) -> tf.Tensor:
             more = rank - len(member.site.inputs[slot].shape) + (column is not None)
-            return tf.where(is_here[(..., *[None] * more)], parts, tf.zeros([], parts.dtype))
+            return parts if picked else tf.where(is_here[(..., *[None] * more)], parts, tf.zeros([], parts.dtype))
 
+        if picked:
+            inputs[slot] = self._rows_of(inputs[slot], picked[1], 1, -1, [-1, *member.site.inputs[slot].shape[1:]])
         if node.type == "UnsortedSegmentSum":
             inputs[2] = tf.reshape(self._operand([self._size(place)], inputs[2].dtype), [])
         elif node.type == "ScatterNd":

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 from returnn.tf import engine_rf
+from returnn.tf.network import TFNetwork
 from returnn.tf.updater import Updater
 
 from gradcheckpoint.errors import ConfigError
@@ -26,6 +27,14 @@ from gradcheckpoint.front.request import Request
 from gradcheckpoint.hosts.returnn.batches import Batch, Inputs, lengths_of
 from gradcheckpoint.hosts.returnn.marks import KEY
 from gradcheckpoint.tf import names
+
+
+def _scores(network: TFNetwork) -> list[tf.Tensor]:
+    """Return the costs, errors and statistics that RETURNN fetches with each training step."""
+    losses = [loss for loss in network.losses_dict.values() if not loss.get_only_on_eval()]
+    values = [value for loss in losses for value in (loss.get_loss_value_for_fetch(), loss.get_error_value())]
+    values += [value for layer in network.layers.values() for value in layer.stats.values()]
+    return [value for value in values if isinstance(value, tf.Tensor)]
 
 
 @dataclass(frozen=True)
@@ -46,12 +55,13 @@ class TrainingStep:
         updates = [
             names.element_of(updater.loss.graph, op, "targets") for op in network.get_post_control_dependencies()
         ]
-        return cls(updater.loss, [updater.optim_op, *updates], inputs)
+        return cls(updater.loss, [updater.optim_op, *updates, *_scores(network)], inputs)
 
     @classmethod
     def of_frontend(cls, engine: engine_rf.Engine) -> TrainingStep:
         data = {key: engine._feed_extern_data.data[key] for key in engine._data_keys}
-        return cls(engine._loss, [engine._optim_op], Inputs(engine.config, data, engine._batch_size_placeholder))
+        inputs = Inputs(engine.config, data, engine._batch_size_placeholder)
+        return cls(engine._loss, [engine._optim_op, *engine._losses.values()], inputs)
 
     def request(self, options: Options, batch: Batch | None = None) -> tuple[Request, Batch | None]:
         """Return the request, and the batch that it is for: ``batch``, the one in ``shapes=``, or the worst allowed."""
@@ -95,4 +105,4 @@ class TrainingStep:
         fed = [self.inputs.count, *(tensor for data in self.inputs.data.values() for tensor in lengths_of(data))]
         derived = [tensor for tensor in fed if tf.is_tensor(tensor) and tensor.op.inputs]
         options = replace(options, shapes=tuple(shapes.items()), keep=(*options.keep, *derived))
-        return Request([self.loss], self.targets, options)
+        return Request([self.loss], self.targets, options, is_complete=True)

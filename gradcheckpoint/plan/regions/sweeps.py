@@ -174,7 +174,7 @@ class Sweeper:
     def _anchors(self, members: Sequence[Member]) -> list[Place]:
         """Return, for each connected part of a loop, the place whose size is the number of rows in any step."""
         shape, touching = self._terrain.cuts.shape, Touching(members)
-        plain = [(tensor, cut) for tensor, cut in touching if shape(tensor)[cut.axis] == self._growth.rows]
+        plain = [(t, cut) for t, cut in touching if shape(t)[cut.axis] == self._growth.rows and not cut.selection]
         anchors, reached = [], set[Place]()
         # Of two axes that are equally long in the plan, that of the tensor with fewer axes may be a merged one.
         for place in sorted(plain, key=lambda place: -len(shape(place[0]))):
