@@ -67,6 +67,11 @@ class Member:
     def node(self) -> Node:
         return self.site.node
 
+    @property
+    def indices(self) -> Tensor:
+        """The input that names rows of the split axis, for an op that gathers or scatters."""
+        return self.site.inputs[self.site.axes.indexed[self.label][0]]
+
     def split_inputs(self) -> Iterator[Place]:
         return ((tensor, cut) for tensor, cut in zip(self.site.inputs, self.cuts_in) if cut)
 

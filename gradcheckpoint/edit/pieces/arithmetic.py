@@ -1,7 +1,7 @@
 """Arithmetic on sizes as a step will have them. Each is an int where that is known now, or else an int64 scalar.
 
 Building a loop over pieces takes about as long as making these small ops. So they are made without Python's operators
-on tensors, which take twice as long, and within a ``Host`` each is made only once.
+on tensors, which are slower, and within a ``Host`` each is made only once.
 """
 
 from __future__ import annotations
@@ -65,7 +65,6 @@ plus = partial(_binary, "AddV2", operator.add, 0)
 minus = partial(_binary, "Sub", operator.sub, 0)
 times = partial(_binary, "Mul", operator.mul, 1)
 over = partial(_binary, "FloorDiv", operator.floordiv, 1)
-modulo = partial(_binary, "FloorMod", operator.mod, None)
 maximum = partial(_binary, "Maximum", max, None)
 minimum = partial(_binary, "Minimum", min, None)
 

@@ -107,7 +107,7 @@ class Layout:
         self._require(self._outer.setdefault(whole, self._outer[first]), self._outer[first])
         self._require(self.size(whole), self.size(first))
         self._require(self._outer.setdefault(picked, 1), 1)
-        listed = self.shapes[member.site.inputs[member.site.axes.indexed[member.label][0]]][0]
+        listed = self.shapes[member.indices][0]
         self._require(self.size(picked), self._rows.setdefault(selection, listed))
 
     def _require(self, one: Dim, other: Dim) -> None:

@@ -132,7 +132,7 @@ class Piece(Whole):
         assert cut.selection is not None
         if cut.selection not in self._picked:
             member, whole = self._layout.pickers[cut.selection]
-            indices = self._given[member.site.inputs[member.site.axes.indexed[member.label][0]]]
+            indices = self._given[member.indices]
             # If the layout does not hold, all that is picked is one row, even if it is nothing.
             flags = tf.concat([self._from_first_row(member, indices, whole)[0], [True]], 0)
             with self._host():
