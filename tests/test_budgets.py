@@ -510,12 +510,17 @@ def test_the_workspaces_in_a_loops_body_may_overlap(monkeypatch):
 
 
 @pytest.mark.allocator
-@pytest.mark.parametrize("mib", [32, 39])
-def test_a_budget_holds_where_grappler_would_regroup_a_quotient(mib):
+@pytest.mark.parametrize(
+    ("mib", "dtype", "divisor"),
+    [(32, tf.float32, 3), (39, tf.float32, 3), (16, tf.bfloat16, 3), (32, tf.float32, [3] * 1024)],
+    ids=["32", "39", "bfloat16", "vector"],
+)
+def test_a_budget_holds_where_grappler_would_regroup_a_quotient(mib, dtype, divisor):
     with PLANNED.graph():
-        h, kernel = tf.Variable(tf.ones([1024, 8])), PLANNED.variable(8, 8)
+        h, kernel = (tf.Variable(tf.ones([rows, 8], dtype)) for rows in (1024, 8))
         for _ in range(4):
-            h = tf.nn.softmax(tf.matmul(h @ kernel, h, transpose_b=True) / 3.0) @ h
+            h = tf.nn.softmax(tf.matmul(h @ kernel, h, transpose_b=True) / tf.constant(divisor, dtype)) @ h
         gradients = tf.gradients(loss := mean_square(h), kernel)
-        rewrite(loss, gradients, memory=mib * MIB)  # Plain, the step takes 40 MiB.
-        assert peak(gradients) <= mib * MIB
+        report = rewrite(loss, gradients, memory=mib * MIB)  # Plain, the step takes 40 MiB in float32.
+        # A regrouped product would hold one more matrix of scores, which the budget may happen to have room for.
+        assert peak(gradients) <= min(report.peak_after + MIB, mib * MIB)

@@ -1,8 +1,9 @@
 """Each pass, with a graph that it changes and a near miss. Nothing here needs TensorFlow."""
 
 import pytest
-from by_hand import Builder, inputs_of, named, names, run_stage
+from by_hand import Builder, inputs_of, named, run_stage
 
+from gradcheckpoint.analysis.regrouping import regrouped_products
 from gradcheckpoint.analysis.variables import Surroundings, with_watches
 from gradcheckpoint.ir.build import fill
 from gradcheckpoint.ops.reasons import Reason, Why
@@ -67,14 +68,19 @@ def test_zeros_that_a_cond_ties_to_a_forward_tensor_are_set_free(value):
     assert inputs_of(view, "gradient") == ["filled" if value else "filled/free", "h"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_a_backward_product_with_a_scalar_is_fenced(dtype):
+@pytest.mark.parametrize("type_", ["Mul", "RealDiv"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_backward_product_with_a_scalar_is_fenced(type_, order):
     step, h = one_layer()
     loss, inner = step.loss(h), step.op("inner", "Mul", step.op("upstream", "Sin", h), h)
-    outer = step.op("outer", "Mul", step.scalar("half", 0.5), inner, dtype=dtype)
+    outer = step.op("outer", type_, *(inner, step.scalar("half", 0.5))[::order])
     view = run_stage(fence_products, step.view(loss, step.op("gradient", "Sin", outer)))
-    assert names(view.nodes)[-2] == ("outer/fenced" if dtype == "float32" else "outer")
-    assert dtype != "float32" or inputs_of(view, "outer/fenced") == ["inner", "half"]
+    if (type_, order) == ("RealDiv", -1):  # Grappler leaves a quotient alone if only its dividend is a constant.
+        assert inputs_of(view, "gradient") == ["outer"]
+    else:
+        assert inputs_of(view, "gradient") == ["outer/fenced"]
+        assert inputs_of(view, "outer/fenced") == ["inner", "half"]
+    assert not [*regrouped_products(view)]
 
 
 def test_the_forward_pass_reads_a_snapshot_of_a_variable_whose_update_is_unknown():

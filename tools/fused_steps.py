@@ -67,8 +67,9 @@ def apply(name: str, pick: int, h: tf.Tensor, other: tf.Tensor, model) -> tf.Ten
 
     def attention():
         queries, values = (tf.reshape(rows, [-1, 1, 5, width]) for rows in (tf.tanh(h), other))
-        scores = tf.matmul(queries, queries, transpose_b=True) * 0.5 + tf.reshape(x[:, 0], [-1, 1, 1, 5])
-        return tf.nn.softmax(scores) @ values
+        scores = tf.matmul(queries, queries, transpose_b=True)
+        scores = scores / 3.0 if pick % 2 else scores * 0.5
+        return tf.nn.softmax(scores if pick > 3 else scores + tf.reshape(x[:, 0], [-1, 1, 1, 5])) @ values
 
     def defun():
         sine = function.Defun(tf.float32, func_name=f"sine_{pick % 2}", noinline=bool(pick % 2))(lambda z: tf.sin(z))

@@ -1,8 +1,8 @@
 """Grappler regroups ``(gradient * y) * constant`` as ``gradient * (y * constant)``, and sums likewise.
 
-The new inner product then runs in the forward pass, and is held. ``passes/fences.py`` prevents that for most products.
-Targets and products of other dtypes cannot be fenced, so they are simulated as Grappler leaves them, and gated. And a
-gate on an op that Grappler may take an input from is not trusted to wait for that op's ancestors.
+The new inner product then runs in the forward pass, and is held. ``passes/fences.py`` prevents that where the constant
+is a scalar, except for a target. The other products are simulated as Grappler leaves them, and gated. And a gate on an
+op that Grappler may take an input from is not trusted to wait for that op's ancestors.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node, Tensor
 
 _FAMILIES = {"Mul": "*", "RealDiv": "*", "Div": "*", "Add": "+", "AddV2": "+", "Sub": "+"}
-_CONSTANT_FROM = {"Mul": 0, "RealDiv": 1}  # the first slot that may hold the constant. A divisor becomes a factor.
+CONSTANT_FROM = {"Mul": 0, "RealDiv": 1}  # the first slot that may hold the constant. A divisor becomes a factor.
 
 
 def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
@@ -26,7 +26,7 @@ def regrouped_products(view: View) -> Iterator[tuple[Node, Node, Tensor]]:
         inner = buffer.node
         if others or inner.type != "Mul" or inner in view.forward or not buffer.static:
             continue
-        operands = view.inputs[outer][_CONSTANT_FROM[outer.type] :] if outer.type in _CONSTANT_FROM else ()
+        operands = view.inputs[outer][CONSTANT_FROM.get(outer.type, 2) :] if _family(outer) == "*" else ()
         factors = [tensor for tensor in operands if view.uses[tensor.node].constant]
         stashed = view.inputs[inner][1]
         if factors and stashed.node in view.forward and view.behind[stashed] and stashed.nbytes == buffer.nbytes:
@@ -38,7 +38,12 @@ def regroupable(view: View) -> set[Node]:
     return {
         buffer.node
         for node in view.nodes
-        if node.type in _FAMILIES and any(view.uses[tensor.node].constant for tensor in view.inputs[node])
+        if _family(node) and any(view.uses[tensor.node].constant for tensor in view.inputs[node])
         for buffer in view.uses[node].reads
-        if _FAMILIES.get(buffer.node.type) == _FAMILIES[node.type]
+        if _family(buffer.node) == _family(node)
     }
+
+
+def _family(node: Node) -> str | None:
+    """Return which ops Grappler may regroup ``node`` with. The products that a pass has added lie between fences."""
+    return None if node.op is None and node.type in CONSTANT_FROM else _FAMILIES.get(node.type)

@@ -39,7 +39,8 @@ def gated_plan(timeline: Timeline, notable: int) -> Plan:
     originals = {step.node: step for step in plan.steps if not step.is_copy}
     allowed = _allowed_needs(view, plan)
     merges = find_merges(plan.steps, originals)
-    _chain(view, plan, originals, allowed, notable, merges)
+    regrouped = {inner for inner, _, _ in regrouped_products(view)}
+    _chain(view, plan, originals, allowed, notable, merges, regrouped)
     for step in plan.steps:
         if not step.is_copy and step.needs != view.needs[step.node]:
             step.is_copy = step.is_moved = True
@@ -55,6 +56,9 @@ def gated_plan(timeline: Timeline, notable: int) -> Plan:
             # Grappler turns a small whole power into products, which are many times faster, unless the Pow has a gate.
             # It may then regroup the products, so each of them must wait through the input.
             steps.append(_gate_input(view, step, 0))
+        elif step.gates and step.node in regrouped:
+            # Grappler drops a gate that the product's gradient implies, and may take that input away afterwards.
+            steps.append(_gate_input(view, step, 1))
         elif step.gates and step in merges.without_controls and not view.machine.compiles:
             # A gate on the op itself would undo its merge. A bias gradient is then summed in bfloat16, and far off.
             steps.append(_gate_input(view, step, 1))
@@ -95,9 +99,14 @@ def _allowed_needs(view: View, plan: Plan) -> dict[Step, int]:
 
 
 def _chain(
-    view: View, plan: Plan, originals: dict[Node, Step], allowed: dict[Step, int], notable: int, merges: Merges
+    view: View,
+    plan: Plan,
+    originals: dict[Node, Step],
+    allowed: dict[Step, int],
+    notable: int,
+    merges: Merges,
+    regrouped: set[Node],
 ) -> None:
-    regrouped = {inner for inner, _, _ in regrouped_products(view)}
     unreliable, last_readers = regroupable(view), _last_readers(view, plan.steps)
     histories: dict[str, list[Step]] = {}  # for each device, the steps that allocate or free much
     # For each step, the length of its device's history then, and a bit for each late entry that is its ancestor.
