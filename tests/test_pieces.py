@@ -300,6 +300,15 @@ def test_a_metric_outside_the_targets_is_named_and_under_a_budget_warned_of():
     assert any(note.startswith("ArgMax reads BiasAdd:0, and is no part of the targets") for note in report.notes)
 
 
+def test_what_a_custom_gradient_leaves_unread_is_not_taken_for_a_metric():
+    with tf.Graph().as_default():
+        x, up, down = (tf.Variable(tf.ones(shape)) for shape in ([2048, 8], [8, 2048], [2048, 8]))
+        loss = tf.reduce_mean(tf.square(tf.nn.silu(x @ up) @ down))
+        report = gradcheckpoint.analyze(loss, tf.gradients(loss, [up, down]), memory="auto")
+    assert report.regions
+    assert not report.notes
+
+
 def test_a_longer_sequence_fits_in_pieces():
     with built(wide_steps.masked_attention) as model:
         train = v1.train.AdamOptimizer().minimize(model.loss)

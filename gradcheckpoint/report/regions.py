@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from gradcheckpoint.ir.graph import Tensor
 from gradcheckpoint.ir.pieces import Pieces
@@ -76,9 +77,16 @@ def _other_reader(plan: Timeline, loops: list[Pieces]) -> list[str]:
     large = (tensor for node in nodes for tensor in node.outputs if tensor.nbytes >= seed.nbytes)
     for tensor in () if view.graph.closed else large:
         for op in tensor.real.consumers():
-            if op not in view.graph.by_op and "gradients" not in op.name and kind_of(op.type) is not Kind.SHAPE:
+            if op not in view.graph.by_op and _may_be_fetched(op):
                 return [
                     f"{op.name} reads {tensor.name}, and is no part of the targets. A step that fetches it too makes "
                     "that tensor whole, and needs more memory than planned. If you fetch it, add it to the targets"
                 ]
     return []
+
+
+def _may_be_fetched(op: Any) -> bool:
+    """Return whether a step might run this reader for a tensor's values."""
+    # tf.custom_gradient, which tf.nn.silu uses, leaves an Identity that it does not return beside its IdentityN.
+    is_left_over = op.type == "Identity" and any(other.type == "IdentityN" for other in op.inputs[0].consumers())
+    return not is_left_over and "gradients" not in op.name and kind_of(op.type) is not Kind.SHAPE
