@@ -55,6 +55,26 @@ def test_20_blocks_peak_under_035_and_reach_the_same_weights():
     assert_close(ours.get_weights(), plain.get_weights(), 1e-3)
 
 
+def with_large_weights():
+    """The last layer is used three times: at both ends, and once more without a gradient."""
+    shared, x = keras.layers.Dense(512, "tanh"), keras.Input((512,))
+    h = shared(x)
+    for _ in range(16):
+        h = keras.layers.Dense(512, "tanh")(h)
+    return keras.Model(x, shared(h) + keras.layers.Lambda(tf.stop_gradient, output_shape=(512,))(shared(x)))
+
+
+@pytest.mark.allocator
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_each_weight_is_updated_before_the_other_gradients_are_made(name):
+    settings = {"epsilon": 0.01} if name == "Adam" else {}  # or Adam magnifies the rounding of gradients near 0
+    plain, ours, reports = twins(with_large_weights, lambda: getattr(keras.optimizers, name)(0.01, **settings))
+    x, y = tf.constant(data(16, 512)), tf.constant(data(16, 512, seed=1))
+    peaks = [peak_of(lambda model=model: model.train_on_batch(x, y), repeats=2) for model in (plain, ours)]
+    assert max(peaks[1], reports[-1].peak_after) < 8 * 2**20  # The gradients have 17 MiB.
+    assert_close(ours.get_weights(), plain.get_weights(), 1e-4)
+
+
 @pytest.mark.skipif(not IS_KERAS_3, reason="XLA ignores the seeds of Keras 2's dropout")
 def test_xla():
     plain, ours, reports = twins(lambda: stack(2), jit_compile=True)

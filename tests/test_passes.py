@@ -1,12 +1,15 @@
 """Each pass, with a graph that it changes and a near miss. Nothing here needs TensorFlow."""
 
+from dataclasses import replace
+
 import pytest
-from by_hand import Builder, inputs_of, named, run_stage
+from by_hand import CPU, Builder, inputs_of, named, run_stage
 
 from gradcheckpoint.analysis.regrouping import regrouped_products
 from gradcheckpoint.analysis.variables import Surroundings, with_watches
 from gradcheckpoint.ir.build import fill
 from gradcheckpoint.ops.reasons import Reason, Why
+from gradcheckpoint.passes.bundles import unbundle_gradients
 from gradcheckpoint.passes.comparisons import keep_compared, retake_maxima
 from gradcheckpoint.passes.constants import free_constants
 from gradcheckpoint.passes.early_shapes import read_shapes_early
@@ -81,6 +84,21 @@ def test_a_backward_product_with_a_scalar_is_fenced(type_, order):
         assert inputs_of(view, "gradient") == ["outer/fenced"]
         assert inputs_of(view, "outer/fenced") == ["inner", "half"]
     assert not [*regrouped_products(view)]
+
+
+@pytest.mark.parametrize("hindrance", [None, "session", "xla", "fetched", "control"])
+def test_updates_do_not_wait_for_each_others_gradients(hindrance):
+    step, h = one_layer()
+    loss, w = step.loss(h), step.feed("w", dtype="resource")
+    first = step.op("first", "Sin", h)
+    second, controls = step.op("second", "AddV2", first, h), [loss.node] * (hindrance == "control")
+    tied = step.op("tied", "IdentityN", first, second, outputs=2, controls=controls).node.outputs
+    updates = [step.op(f"update{t.index}", "AssignSubVariableOp", w, t, effect=True) for t in tied]
+    view = step.view(loss, *updates)
+    graph = replace(view.graph, closed=hindrance != "session", fetches=tied[:1] * (hindrance == "fetched"))
+    view = run_stage(unbundle_gradients, replace(view, graph=graph, machine=replace(CPU, compiles=hindrance == "xla")))
+    gradients = [inputs_of(view, update.node.name)[1].partition(":")[0] for update in updates]
+    assert gradients == (["tied", "tied"] if hindrance else ["first", "second"])
 
 
 def test_the_forward_pass_reads_a_snapshot_of_a_variable_whose_update_is_unknown():

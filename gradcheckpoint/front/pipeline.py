@@ -28,6 +28,7 @@ from gradcheckpoint.ir.graph import Graph, Node
 from gradcheckpoint.ir.loops import Loop, all_loops, loops_in
 from gradcheckpoint.machine.allocator import Resident
 from gradcheckpoint.machine.model import Machine
+from gradcheckpoint.passes.bundles import unbundle_gradients
 from gradcheckpoint.passes.comparisons import keep_compared, retake_maxima
 from gradcheckpoint.passes.constants import free_constants
 from gradcheckpoint.passes.early_shapes import read_shapes_early
@@ -54,7 +55,7 @@ from gradcheckpoint.report.loops import with_loops
 from gradcheckpoint.report.regions import other_readers, unsplit, with_regions
 from gradcheckpoint.tf import names, pins, private, walk
 
-PASSES = (retake_maxima, keep_compared, free_constants, read_shapes_early, fence_products)
+PASSES = (unbundle_gradients, retake_maxima, keep_compared, free_constants, read_shapes_early, fence_products)
 
 
 def analyze_request(request: Request) -> Analysis:

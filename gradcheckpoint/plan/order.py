@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
+from gradcheckpoint.analysis.bundles import unbundled_inputs
 from gradcheckpoint.analysis.fused_norms import fused_norms
 from gradcheckpoint.analysis.regrouping import regrouped_products
 from gradcheckpoint.analysis.view import Table, Use, View
@@ -36,8 +37,10 @@ def as_it_is(view: View) -> Timeline:
 
 
 def _as_grappler_leaves_it(view: View) -> tuple[Mapping[Node, Use], Mapping[Node, Sequence[Node]]]:
-    """Return the uses and the predecessors of the nodes once Grappler has regrouped the products that it can."""
+    """Return the uses and the predecessors of the nodes once Grappler has dropped bundles and regrouped products."""
     uses, predecessors = Table(Use(), view.uses), dict(view.graph.predecessors)
+    for node, inputs in unbundled_inputs(view).items():
+        predecessors[node] = (*(tensor.node for tensor in inputs), *view.controls[node])
     for inner, outer, factor in regrouped_products(view):
         flowing, stashed = view.inputs[inner]
         reads = tuple(dict.fromkeys((*uses[inner].makes, *view.behind[flowing])))
