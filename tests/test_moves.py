@@ -217,15 +217,17 @@ def test_a_plan_is_refused_if_rounding_alone_takes_it_over_the_budget():
     assert rounding.room(search.least_compute(view, rounding, minimum, peak(view))).rounded <= minimum
 
 
-def test_an_update_waits_for_the_last_reader_of_the_old_value():
+@pytest.mark.parametrize("is_written_last", [False, True])
+def test_an_update_waits_for_the_last_reader_of_the_old_value(is_written_last):
     step = Builder()
     handle = step.op("w", "VarHandleOp", shape=(), dtype="resource")
     weight = step.op("read", "ReadVariableOp", handle)
     h = step.op("h", "MatMul", first := step.op("first", "Tanh", step.feed("x")), weight)
     loss, upstream = step.loss(h), step.op("upstream", "Neg", h)
-    downstream = step.op("d_first", "MatMul", upstream, weight)
+    downstream = None if is_written_last else step.op("d_first", "MatMul", upstream, weight)
     gradient = step.op("d_w", "MatMul", first, upstream)
     update = step.op("update", "AssignSubVariableOp", handle, gradient, shape=(), effect=True)
+    downstream = downstream or step.op("d_first", "MatMul", upstream, weight)
     plan = gated_plan(search.least_memory(step.view(loss, downstream, update), PROBLEM), 2 * MIB)
     assert "update = AssignSubVariableOp(w, d_w, ^d_first)" in plan.dump()
 

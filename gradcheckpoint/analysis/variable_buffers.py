@@ -14,7 +14,7 @@ from dataclasses import replace
 from gradcheckpoint.analysis.view import View
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ir.loops import unwrapped
-from gradcheckpoint.ops.facts import DENSE_UPDATES, SPARSE_ACCESSES
+from gradcheckpoint.ops.facts import DENSE_UPDATES, PURE, SPARSE_ACCESSES
 
 
 def with_variable_buffers(view: View) -> View:
@@ -35,3 +35,26 @@ def with_variable_buffers(view: View) -> View:
                 sparse.add(variable)
     copying = frozenset(node for variable, node in dense if variable in sparse)
     return replace(view, overwritten=frozenset(overwritten - copying), copying=copying)
+
+
+def old_value_readers(view: View) -> dict[Node, list[Node]]:
+    """Return, for each dense update in the backward pass, the ops of that pass that compute from the variable.
+
+    An update that comes before one of them cannot work in place. The variable then moves to a new buffer, in the midst
+    of the step's memory, and splits a free block for good.
+    """
+    variable_in: dict[Node, Tensor] = {}  # for the reads of variables, and their aliases
+    readers: dict[Tensor, list[Node]] = {}
+    found = {}
+    for node in () if view.machine.compiles else view.nodes:
+        held = [variable_in[tensor.node] for tensor in view.inputs[node] if tensor.node in variable_in]
+        if node.type == "ReadVariableOp":
+            variable_in[node] = unwrapped(node.inputs[0])
+        elif view.uses[node].alias and held:
+            variable_in[node] = held[0]
+        elif node.type.startswith(DENSE_UPDATES) and node not in view.forward:
+            found[node] = readers.setdefault(unwrapped(node.inputs[0]), [])
+        elif view.uses[node].makes and node.kind in PURE and node not in view.forward:
+            for variable in held:
+                readers.setdefault(variable, []).append(node)
+    return found

@@ -18,11 +18,11 @@ from math import inf
 from operator import and_, or_
 
 from gradcheckpoint.analysis.regrouping import regroupable, regrouped_products
+from gradcheckpoint.analysis.variable_buffers import old_value_readers
 from gradcheckpoint.analysis.view import Use, View
 from gradcheckpoint.ir.build import synthetic
-from gradcheckpoint.ir.graph import Node, Tensor
-from gradcheckpoint.ir.loops import unwrapped
-from gradcheckpoint.ops.facts import DENSE_UPDATES, PURE, SWITCHES, Kind
+from gradcheckpoint.ir.graph import Node
+from gradcheckpoint.ops.facts import SWITCHES, Kind
 from gradcheckpoint.plan.merges import Merges, find_merges, mismatched_activations
 from gradcheckpoint.plan.order import can_move, lazy_nodes
 from gradcheckpoint.plan.steps import Plan, Step, spell_out
@@ -150,26 +150,14 @@ def _chain(
 
 
 def _last_readers(view: View, steps: Sequence[Step]) -> dict[Step, Step]:
-    """Return, for each update of a variable, the last step before it that reads the old value in the backward pass.
-
-    An update that comes too early cannot work in place. The variable then moves to a new buffer, in the midst of the
-    step's memory, and splits a free block for good.
-    """
-    variable_in: dict[Step, Tensor] = {}  # for the reads of variables, and their aliases
-    last: dict[Tensor, Step] = {}
-    found = {}
-    for step in () if view.machine.compiles else steps:
-        node = step.node
-        held = [variable_in[source] for source in step.sources if source in variable_in]
-        if node.type == "ReadVariableOp":
-            variable_in[step] = unwrapped(node.inputs[0])
-        elif step.use.alias and held:
-            variable_in[step] = held[0]
-        elif node.type.startswith(DENSE_UPDATES) and node not in view.forward:
-            if (reader := last.get(unwrapped(node.inputs[0]))) is not None:
-                found[step] = reader
-        elif step.use.makes and node.kind in PURE and not step.is_copy and node not in view.forward:
-            last.update(dict.fromkeys(held, step))
+    """Return, for each update of a variable, the last step before it that reads the old value in the backward pass."""
+    readers, found = old_value_readers(view), {}
+    positions: dict[Node, int] = {}
+    for position, step in enumerate(steps):
+        if earlier := [positions[node] for node in readers.get(step.node, ()) if node in positions]:
+            found[step] = steps[max(earlier)]
+        if not step.is_copy:
+            positions[step.node] = position
     return found
 
 

@@ -11,6 +11,7 @@ from math import inf
 from gradcheckpoint.analysis.bundles import unbundled_inputs
 from gradcheckpoint.analysis.fused_norms import fused_norms
 from gradcheckpoint.analysis.regrouping import regrouped_products
+from gradcheckpoint.analysis.variable_buffers import old_value_readers
 from gradcheckpoint.analysis.view import Table, Use, View
 from gradcheckpoint.ir.graph import Node, Tensor
 from gradcheckpoint.ops.facts import COPYABLE, Kind
@@ -93,7 +94,7 @@ def lean_order(view: View) -> list[Node]:
     A backward op's turn comes when the mirror reaches the last forward read of what it reads. One that reads nothing
     from the forward pass, such as a weight's update, also follows its inputs at once.
     """
-    uses, predecessors, hurried = view.uses, view.graph.predecessors, _hurried(view)
+    uses, predecessors, hurried = view.uses, _with_updates_last(view), _hurried(view)
     lazy = lazy_nodes(view) - hurried
     freeing = _freeing(view, lazy)
     index = {node: number for number, node in enumerate(view.nodes)}
@@ -149,6 +150,19 @@ def lean_order(view: View) -> list[Node]:
             for position, node in enumerate(order):
                 last_read.update(dict.fromkeys((*uses[node].reads, *uses[node].makes), position))
     return list(order)
+
+
+def _with_updates_last(view: View) -> Mapping[Node, Sequence[Node]]:
+    """Return the predecessors of the nodes if each update of a variable follows the readers of its old value."""
+    predecessors, updates = view.graph.predecessors, old_value_readers(view)
+    if not updates:
+        return predecessors
+    later: set[Node] = set()  # Waiting for an op that follows an update could close a cycle.
+    for node in view.nodes:
+        if node in updates or not later.isdisjoint(predecessors[node]):
+            later.add(node)
+    more = {node: [*predecessors[node], *(r for r in readers if r not in later)] for node, readers in updates.items()}
+    return {**predecessors, **more}
 
 
 def _freeing(view: View, lazy: set[Node]) -> set[Node]:
