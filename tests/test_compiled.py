@@ -60,9 +60,11 @@ def test_a_plan_that_compiles_worse_than_the_plain_step_is_not_made():
 def test_a_plan_that_the_compiler_cannot_be_asked_about_says_so():
     other = "cpu" if tf.config.list_logical_devices("GPU") else "gpu"
     with pytest.warns(CheckpointWarning, match="not asked about the plan, as the step is planned for another device"):
-        ours = compiled("60%", device=other)
-        assert count_copies(ours, X)
-    assert ours.report.peak_after <= 0.4 * ours.report.peak_before  # It leaves a third of the budget to XLA.
+        auto, ours = compiled("auto", device=other), compiled("60%", device=other)
+        assert count_copies(ours, X) == count_copies(auto, X) > 0
+        ample, tight = compiled("100%", device=other), compiled(auto.report.peak_after - MIB, device=other)
+        assert count_copies(ample, X) == 0 < count_copies(tight, X)
+    assert tight.report.peak_after < ours.report.peak_after == auto.report.peak_after
 
     weights = kernels(24, 32)
     step = training(lambda x, shape: layers(tf.ensure_shape(tf.reshape(x, shape), X.shape), weights), weights)

@@ -40,7 +40,7 @@ from gradcheckpoint.plan.loops.planner import LoopPlan, LoopPlanner
 from gradcheckpoint.plan.loops.restack import Effort
 from gradcheckpoint.plan.moves.move import Problem
 from gradcheckpoint.plan.order import as_it_is
-from gradcheckpoint.plan.rehearsal import Rehearsals, room_under_xla
+from gradcheckpoint.plan.rehearsal import Rehearsals
 from gradcheckpoint.plan.steps import Plan, spell_out
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 from gradcheckpoint.progress import progress
@@ -192,8 +192,7 @@ class _Planner:
         # A step that is one of several stages leaves later readers of its tensors, which it does not see.
         may_split = request.options.chunk and request.whole_peak is None
         is_nested = memory is not None and memory.goal == "min"
-        room = room_under_xla if memory is not None and memory.is_unchecked else rehearsals.room
-        problem = Problem(notable, find, is_nested, tick, room, is_total, may_split)
+        problem = Problem(notable, find, is_nested, tick, rehearsals.room, is_total, may_split)
         return _Planner(request, view, around, dict.fromkeys(unpaired), before, problem, budget, rehearsals)
 
     @property
@@ -290,6 +289,11 @@ class _Planner:
             return search.follow_scopes(view, self.problem)
         if self.budget is None:
             return search.least_memory(view, self.problem)
+        if self.request.options.memory.is_unchecked:
+            # XLA's fusions already save much of what the cheapest copies would, so the cheapest plan seldom fits.
+            small = search.least_memory(view, self.problem)
+            if small.peak <= self.budget.nbytes:
+                return small
         try:
             return search.least_compute(view, self.problem, self._limit or 0, unplanned)
         except search.NoFitError as error:

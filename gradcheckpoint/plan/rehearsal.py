@@ -43,7 +43,6 @@ _WITHIN_PIECES = 0.5
 _WANDERING = 0.02  # the share of its peak that a step must assign to get the most plays
 _LEAST_PEAK = 4 * 2**20  # A smaller step lives in the holes between its variables, which are not known.
 _AMPLE = 4  # no step is taken to need so many times its peak
-_UNDER_XLA = 1.5  # XLA keeps some tensors for longer than the gates ask, and so needs more than the plan
 _UNSEEN = 1.01  # for shapes, scalars and other tensors that are too small to follow
 
 
@@ -89,11 +88,6 @@ class Rehearsals:
         if self._budget is None or timeline.view.machine.compiles:  # XLA places its buffers when it compiles
             return False
         return timeline.peak >= max(_LEAST_PEAK, self._budget // _AMPLE)
-
-
-def room_under_xla(timeline: Timeline) -> Room:
-    """Return the room to leave for a plan that XLA will fuse and order in ways that are not known."""
-    return Room(timeline.peak, int(_UNDER_XLA * timeline.peak))
 
 
 def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
