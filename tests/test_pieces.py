@@ -148,6 +148,25 @@ def test_a_later_gradient_with_respect_to_a_split_tensor_is_right(step):
             assert_close(*opened.run([ours, [plain[id(t)] for t in (*split, split[3])]], model.feed(2, 30)))
 
 
+@pytest.mark.parametrize("prefix", ["", "import", "outer/inner"])
+def test_a_loaded_graph_refuses_a_gradient_with_respect_to_a_split_or_recomputed_tensor(prefix):
+    with tf.Graph().as_default() as graph:
+        x = tf.multiply(tf.constant(data(2048, WIDTH)), v1.placeholder(tf.float32, []), "x")
+        with gradcheckpoint.scope():
+            h = tf.sin(tf.tanh(x, "inner"))
+        logits = tf.matmul(tf.square(h), data(WIDTH, CLASSES), name="logits")
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(2048), logits), name="loss")
+        penalty = tf.nn.l2_loss(tf.gradients(loss, x)[0], "penalty")
+        gradcheckpoint.rewrite(loss, penalty, memory="min", keep=[x])
+    with tf.Graph().as_default():
+        names = [f"{name}:0" for name in ("loss", "penalty", "logits", "inner")]
+        loss, penalty, logits, inner = tf.import_graph_def(graph.as_graph_def(), None, names, prefix)
+        with pytest.raises(gradcheckpoint.GradientError, match=r"logits .* computes it in pieces"):
+            gradcheckpoint.gradients(loss, logits)
+        with pytest.raises(gradcheckpoint.GradientError, match=r"inner .* recomputes it"):
+            gradcheckpoint.gradients(penalty, inner)
+
+
 def test_no_fetch_gains_a_feed():
     with tf.Graph().as_default():
         x, labels = v1.placeholder(tf.float32, [1024, WIDTH]), v1.placeholder(tf.int32, [1024])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from gradcheckpoint.tf import marks, private, replaced, walk
 
 _WRONG_COUNT = re.compile(r'Num gradients (\d+) generated for op name: "([^"]+)".* do not match num inputs (\d+)', re.S)
 _NO_GRADIENT = re.compile(r"No gradient defined for operation ?'([^']+)'")
+_COPIED = "recomputes it. List it in keep= there, or return it from the function under recompute_grad"
+_IN_PIECES = "computes it in pieces. List it in keep= there, or pass chunk=False"
 
 
 class _State(threading.local):
@@ -49,7 +52,7 @@ def differentiate(call: dict[str, Any]) -> Taken:
         return Taken(private.plain_gradients(**call), [], [], {})
     graph = losses[0].graph
     sources = [source for source in sources if hasattr(source, "op")]
-    refuse_recomputed(losses, sources)
+    refuse_recomputed(losses, sources, may_be_loaded=True)
     _state.busy = True
     try:
         with graph.as_default():
@@ -110,24 +113,35 @@ def _is_update(op: tf.Operation) -> bool:
     return op.type.startswith(("Assign", "ResourceApply"))
 
 
-def refuse_recomputed(losses: list[tf.Tensor], sources: list[tf.Tensor]) -> None:
-    """The path through a copy does not lead back to its original, so that gradient would lack a part."""
+def refuse_recomputed(losses: list[tf.Tensor], sources: list[tf.Tensor], may_be_loaded: bool = False) -> None:
+    """The path through a copy does not lead back to its original, so that gradient would lack a part.
+
+    A rewrite makes such an original unfeedable. A saved graph forgets that, so there any op with inputs may be one.
+    """
     roots = [loss.op for loss in losses if hasattr(loss, "op")]
     graph = roots[0].graph if roots else None
-    bypassed = {x.op.name: x for x in sources if getattr(x, "graph", 0) is graph and not x.graph.is_feedable(x)}
-    for op in walk.ancestors(roots) if bypassed else ():
+    own = [x for x in sources if getattr(x, "graph", 0) is graph]
+    suspects = _by_marked_name(x.op for x in own if not x.graph.is_feedable(x) or (may_be_loaded and x.op.inputs))
+    for op in walk.ancestors(roots) if suspects else ():
         in_pieces = None if replaced.is_noted(op) else marks.read(op, marks.SPLITS)
-        for name in bypassed.keys() & (in_pieces or "").split():
-            raise GradientError(
-                f"cannot take a gradient with respect to {marks.describe(bypassed[name].op)}: an earlier rewrite or "
-                "gradient computes it in pieces. List it in keep= there, or pass chunk=False"
-            )
-        original = marks.read(op, marks.COPY_OF)
-        if original in bypassed:
-            raise GradientError(
-                f"cannot take a gradient with respect to {marks.describe(bypassed[original].op)}: an earlier rewrite "
-                "or gradient recomputes it. List it in keep= there, or return it from the function under recompute_grad"
-            )
+        ways = {**dict.fromkeys((in_pieces or "").split(), _IN_PIECES), marks.read(op, marks.COPY_OF) or "": _COPIED}
+        for name, way in ways.items():
+            for source in suspects.get(name, ()):
+                if op.name.startswith(source.name.removesuffix(name)):
+                    raise GradientError(
+                        f"cannot take a gradient with respect to {marks.describe(source)}: an earlier rewrite or "
+                        f"gradient {way}"
+                    )
+
+
+def _by_marked_name(ops: Iterable[tf.Operation]) -> dict[str, list[tf.Operation]]:
+    """Return the ops by each name that a mark may have for them. An import puts a prefix on names, but not on marks."""
+    found: dict[str, list[tf.Operation]] = {}
+    for op in ops:
+        parts = op.name.split("/")
+        for start in range(len(parts)):
+            found.setdefault("/".join(parts[start:]), []).append(op)
+    return found
 
 
 def _explained(graph: tf.Graph, error: Exception) -> GradientError | None:
