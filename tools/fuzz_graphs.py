@@ -173,6 +173,10 @@ class Worker:
             self._pool = None
             return None
 
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -217,6 +221,7 @@ def main() -> int:
         else:
             print(f"plain TensorFlow crashes or hangs on {recipe}", flush=True)
             tally.update(unsupported=1)
+    worker.close()
     outcome = f"{tally['recomputing']} rewrites recomputed something"
     outcome += f", {tally['split']} graphs ran in pieces" * arguments.splits
     if arguments.budgets:
