@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from gradcheckpoint.machine.allocator import Room
 from gradcheckpoint.machine.model import GPU
 from gradcheckpoint.ops.reasons import Reason, Why
 from gradcheckpoint.passes.fences import fence_products
-from gradcheckpoint.plan import search
+from gradcheckpoint.plan import rehearsal, search
 from gradcheckpoint.plan.gates import gated_plan
 from gradcheckpoint.plan.loops.planner import LoopPlanner
 from gradcheckpoint.plan.loops.restack import Effort
@@ -24,6 +25,7 @@ from gradcheckpoint.plan.moves.sums import ForwardSums, RunningSums
 from gradcheckpoint.plan.order import as_it_is, lean_order
 from gradcheckpoint.plan.regions.finder import Finder
 from gradcheckpoint.plan.rehearsal import room_needed
+from gradcheckpoint.plan.steps import spell_out
 from gradcheckpoint.plan.timeline import Schedule, Timeline
 
 PROBLEM = Problem(notable=MIB // 16)
@@ -188,6 +190,23 @@ def test_a_rehearsal_counts_the_holes_between_kept_tensors():
 
     assert room([8] * 8) < 1.15  # each passing tensor takes the hole of the one before
     assert room(range(8, 24, 2)) > 1.6  # none fits there
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_room_from_a_few_plays_is_enough_for_hundreds_on_a_full_device(seed, monkeypatch):
+    monkeypatch.setattr(rehearsal.allocator, "peak_in_growing_regions", lambda *_: 0)  # A full device cannot grow.
+    step, rng = Builder(), random.Random(seed)
+    kept = [step.feed("x")]
+    for number in range(40):
+        sides = [step.op(f"{name}{number}", "MatMul", kept[-1], shape=(rng.randint(1, 8), 2**18)) for name in "abc"]
+        kept.append(step.op(f"h{number}", "MatMul", *sides, shape=(rng.randint(1, 8), 2**18)))
+    view = step.view(step.loss(kept[-1]), step.op("gradient", "ConcatV2", *kept, shape=(2**8,)))
+    plan = spell_out(Timeline(Schedule.of(view, view.nodes)))
+    room = room_needed(plan, {}).needed
+    for name, value in {"_LEAST_PLAYS": 300, "_MOST_PLAYS": 300, "_SPREAD": 0, "_MOST_RARE": 0, "_UNSEEN": 1}.items():
+        monkeypatch.setattr(rehearsal, name, value)
+    worst = room_needed(plan, {}).needed
+    assert worst <= room < 1.15 * worst
 
 
 def test_a_plan_is_made_again_until_its_room_fits():

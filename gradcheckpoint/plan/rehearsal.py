@@ -35,6 +35,9 @@ _WORK = 60_000  # the steps of all plays together, as far as the limits above al
 _PIECES = 32  # A loop's stack is many small tensors, which need not lie side by side.
 _MOST_MOVING = 0.25  # the chance that an op which could work in place takes a new buffer
 _SPREAD = 2.5  # the standard deviations by which a step may need more than the mean of the plays
+# A few plays miss the rare step in which one more large tensor finds no hole. That step may lie so many standard
+# deviations above their mean, but not by more than this share of it.
+_RARE_SPREAD, _MOST_RARE = 6, 0.15
 # Where a step assigns to variables, each step finds other holes, and a training run will meet worse ones than a few
 # plays do. One misplaced variable can cost the room of the largest tensor. There is a margin for so many of those.
 _MISPLACED = 2
@@ -107,8 +110,10 @@ def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
         if not plan.view.machine.has_gpu:  # On a GPU, TensorFlow takes all the memory at once.
             peaks += [allocator.peak_in_growing_regions(events, extents[-1], rng) for events in devices]
     usual = extents[wanders:]  # The first step finds the variables side by side.
-    extent = max(*extents, statistics.fmean(usual) + _SPREAD * statistics.pstdev(usual))
-    needed = max([*peaks, extent + min(_MISPLACED * stage.largest_block, stage.assigned_bytes)])
+    mean, deviation = statistics.fmean(usual), statistics.pstdev(usual)
+    extent = max(*extents, mean + _SPREAD * deviation)
+    rare = mean + min(_RARE_SPREAD * deviation, _MOST_RARE * mean)
+    needed = max([*peaks, rare, extent + min(_MISPLACED * stage.largest_block, stage.assigned_bytes)])
     needed += _WITHIN_PIECES * max((step.use.scratch for step in plan.steps if step.node.type == "Pieces"), default=0)
     return Room(statistics.median_high(rounded), int(_UNSEEN * needed))
 
