@@ -209,6 +209,18 @@ def test_the_room_from_a_few_plays_is_enough_for_hundreds_on_a_full_device(seed,
     assert worst <= room < 1.15 * worst
 
 
+@pytest.mark.parametrize(("variable_mib", "more_mib"), [(1, 1), (8, 8), (64, 8)])
+def test_the_room_allows_for_the_holes_between_variables(variable_mib, more_mib):
+    def room(rows):
+        step = Builder()
+        handle = step.op("w", "VarHandleOp", shape=(), dtype="resource")
+        h = step.op("h", "MatMul", step.op("read", "ReadVariableOp", handle, shape=(rows, 2**18)), shape=(8, 2**18))
+        view = step.view(step.loss(h), step.op("gradient", "MatMul", h, shape=(8, 2**18)), machine=GPU)
+        return room_needed(spell_out(Timeline(Schedule.of(view, view.nodes))), {}).needed
+
+    assert room(variable_mib) - room(0) == pytest.approx(more_mib * MIB, rel=0.02)
+
+
 def test_a_plan_is_made_again_until_its_room_fits():
     view = chain(32)
     wasteful = dataclasses.replace(PROBLEM, room=lambda plan: Room(plan.peak, 3 * plan.peak // 2))

@@ -113,7 +113,10 @@ def room_needed(plan: Plan, borrowing: Mapping[Node, int]) -> Room:
     mean, deviation = statistics.fmean(usual), statistics.pstdev(usual)
     extent = max(*extents, mean + _SPREAD * deviation)
     rare = mean + min(_RARE_SPREAD * deviation, _MOST_RARE * mean)
-    needed = max([*peaks, rare, extent + min(_MISPLACED * stage.largest_block, stage.assigned_bytes)])
+    misplaced = min(_MISPLACED * stage.largest_block, stage.assigned_bytes)
+    # Initializers leave holes between the variables, of about their size. A tensor may waste much of such a hole.
+    between = min(stage.largest_block, stage.largest_variable)
+    needed = max([*peaks, rare, extent + max(misplaced, between)])
     needed += _WITHIN_PIECES * max((step.use.scratch for step in plan.steps if step.node.type == "Pieces"), default=0)
     return Room(statistics.median_high(rounded), int(_UNSEEN * needed))
 
@@ -156,6 +159,8 @@ class _Stage:
         self._parts = [*map(self._part, steps)]
         self.assigned_bytes = sum(self._blocks[part.assigns[1]][2] for part in self._parts if part and part.assigns)
         self.largest_block = max((nbytes for _, _, nbytes in self._blocks), default=0)
+        read = (step.node.outputs[0] for step in steps if step.node.type in ("ReadVariableOp", "VariableV2"))
+        self.largest_variable = max((tensor.nbytes for tensor in read), default=0)
 
     def _block(self, device: str, nbytes: int, pieces: int = 1, readers: int = 0) -> int:
         self._blocks.append((self._devices.setdefault(device, len(self._devices)), pieces, -(-nbytes // pieces)))
