@@ -30,7 +30,8 @@ class Finder:
 
     def __init__(self, schedule: Schedule, thrifty: bool) -> None:
         self._schedule, self.thrifty = schedule, thrifty
-        self.most_overhead, self._most_repeats = (0.15, 1.001) if thrifty else (0.5, 3.0)
+        # A product of few rows runs below full speed, so small pieces lose about twice the time that is modelled.
+        self.most_overhead, self._most_repeats = (0.075, 1.001) if thrifty else (0.5, 3.0)
         self._taken: set[Node] = set()
         self._tried: set[Node] = set()
         self._too_wide: set[tuple[Node, int]] = set()  # the members of regions that were widened in vain
