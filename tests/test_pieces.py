@@ -101,6 +101,16 @@ def test_a_loss_head_is_computed_once_beside_its_metric():
     assert sum("LogSoftmax" in type_ for type_ in types) == 1
 
 
+def test_auto_leaves_a_large_product_enough_rows_to_be_quick_and_min_does_not():
+    with tf.Graph().as_default():
+        x, labels = v1.placeholder(tf.float32, [8192, 256]), v1.placeholder(tf.int32, [8192])
+        head = v1.get_variable("head", [256, 32000])
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x @ head))
+        targets = tf.gradients(loss, [x, head])
+        auto, least = (gradcheckpoint.analyze(loss, targets, memory=goal).regions[0] for goal in ("auto", "min"))
+    assert 8192 / least.pieces < 128 <= 8192 / auto.pieces <= 256
+
+
 def test_nothing_is_split_by_scopes_or_against_the_users_will():
     with built() as model:
         targets = tf.gradients(model.loss, model.weights)
